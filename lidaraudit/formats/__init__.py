@@ -1,0 +1,1 @@
+"""The files that users bring: LAS tiles and HDF5 clouds."""

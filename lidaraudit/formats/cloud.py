@@ -1,0 +1,127 @@
+"""A preprocessed cloud in memory, the same whichever SPT version wrote it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Literal, TypeVar
+
+import numpy as np
+
+Generation = Literal[2, 3]
+
+
+class Layout(str, Enum):
+    """The HDF5 layouts, named for the first SPT release that wrote each."""
+
+    SPT_2_0 = "2.0"
+    SPT_2_1 = "2.1"
+    SPT_3 = "3"
+
+    @property
+    def generation(self) -> Generation:
+        return 3 if self is Layout.SPT_3 else 2
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of `range(start, start + count)` for each pair."""
+    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+
+def pointers_for(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+RaggedT = TypeVar("RaggedT", bound="Ragged")
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """A list per node: node `i` owns entries `pointers[i]` to `pointers[i + 1]` of each array in `values`."""
+
+    pointers: np.ndarray
+    values: tuple[np.ndarray, ...]
+
+    def __len__(self) -> int:
+        return len(self.pointers) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.pointers.astype(np.int64))
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The node that each entry belongs to."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def take(self: RaggedT, nodes: np.ndarray) -> RaggedT:
+        starts = self.pointers[nodes].astype(np.int64)
+        sizes = self.pointers[nodes + 1].astype(np.int64) - starts
+        entries = ranges(starts, sizes)
+        return replace(self, pointers=pointers_for(sizes), values=tuple(value[entries] for value in self.values))
+
+
+@dataclass(frozen=True)
+class Children(Ragged):
+    """SPT's `sub`. One array: nodes of the level below or, at level 0, points of the raw tile."""
+
+
+@dataclass(frozen=True)
+class Instances(Ragged):
+    """SPT's `obj`. Three arrays: the object, the points shared with it, and its class."""
+
+
+@dataclass(frozen=True)
+class Histogram(Ragged):
+    """A sparse `y`. Two arrays: the class and its count."""
+
+    width: int
+
+    def dense(self) -> np.ndarray:
+        table = np.zeros((len(self), self.width), self.values[1].dtype)
+        table[self.owners, self.values[0]] = self.values[1]
+        return table
+
+
+Level = dict[str, np.ndarray | Ragged]
+"""A level's keys, in their stored types. Integers may be as narrow as `uint8`: widen them before any arithmetic."""
+
+
+@dataclass(frozen=True)
+class Cloud:
+    layout: Layout
+    levels: dict[int, Level]
+    """By level number, in order. SPT 3 may start above 0, and EZ-SP's partition stage has level 0 alone."""
+    counts: dict[int, int]
+    """Nodes per level, known even where `pos` was not loaded."""
+    stored: dict[int, frozenset[str]]
+    """The keys that the file has at each level, loaded or not."""
+
+    @property
+    def top(self) -> int:
+        return max(self.levels)
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What to add to positions to get world coordinates."""
+        offset = self.array(0, "pos_offset")
+        return np.zeros(3) if offset is None else offset.astype(np.float64).ravel()[:3]
+
+    def array(self, level: int, key: str) -> np.ndarray | None:
+        """A key as a plain array, with histograms made dense. None when it is absent."""
+        value = self.levels.get(level, {}).get(key)
+        if isinstance(value, Histogram):
+            return value.dense()
+        return value if isinstance(value, np.ndarray) else None
+
+    def indices(self, level: int, key: str) -> np.ndarray | None:
+        """An integer key, widened."""
+        value = self.array(level, key)
+        return None if value is None else value.astype(np.int64, copy=False)
+
+    def pos(self, level: int) -> np.ndarray:
+        return np.asarray(self.levels[level]["pos"])
+
+    def children(self, level: int) -> Children | None:
+        value = self.levels[level].get("sub")
+        return value if isinstance(value, Children) else None

@@ -1,0 +1,87 @@
+"""Ways in which a readable cloud contradicts itself. Each looks only at the keys that were loaded."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lidaraudit.formats.cloud import Cloud
+
+
+@dataclass(frozen=True)
+class Fault:
+    level: int
+    key: str
+    message: str
+
+
+def hierarchy_faults(cloud: Cloud) -> Iterator[Fault]:
+    """At most one fault for each pair of neighbouring levels."""
+    for level in list(cloud.levels)[:-1]:
+        if fault := _link_fault(cloud, level):
+            yield fault
+
+
+def _link_fault(cloud: Cloud, level: int) -> Fault | None:
+    nodes, parents = cloud.counts[level], cloud.counts[level + 1]
+    for at, key in ((level, "super_index"), (level + 1, "sub")):
+        if key not in cloud.stored[at]:
+            return Fault(at, key, f"Level {at} has no {key}, so levels {level} and {level + 1} are not linked.")
+    parent, children = cloud.array(level, "super_index"), cloud.children(level + 1)
+    if parent is not None:
+        if parent.shape != (nodes,) or parent.dtype.kind not in "iu":
+            seen = f"{parent.dtype} of shape {parent.shape}"
+            return Fault(level, "super_index", f"super_index is {seen}; it must be {nodes:,} integers, one per node.")
+        if stray := _out_of_range(parent, parents):
+            return Fault(level, "super_index", f"super_index {stray}.")
+    if children is None:
+        unusable = "sub" in cloud.levels[level + 1]
+        return Fault(level + 1, "sub", "sub is a plain array, not lists of children.") if unusable else None
+    child, sizes = children.values[0], children.sizes
+    if (len(children), len(child)) != (parents, nodes) or child.dtype.kind not in "iu":
+        seen = f"{len(child):,} children of {len(children):,} nodes"
+        return Fault(level + 1, "sub", f"sub lists {seen}; the levels have {nodes:,} and {parents:,}.")
+    if stray := _out_of_range(child, nodes):
+        return Fault(level + 1, "sub", f"sub {stray}.")
+    if not sizes.all():
+        return Fault(level + 1, "sub", f"{(sizes == 0).sum():,} nodes have no child; each needs one.")
+    if parent is not None:
+        listed = np.full(nodes, -1, np.int32)
+        listed[child] = np.repeat(np.arange(parents, dtype=np.int32), sizes)
+        if wrong := np.count_nonzero(listed != parent):
+            return Fault(level, "super_index", f"super_index and sub disagree on the parent of {wrong:,} nodes.")
+    return None
+
+
+def edge_faults(cloud: Cloud) -> Iterator[Fault]:
+    """At most one fault for each level from 1 up."""
+    for level in cloud.levels:
+        if level > 0 and (fault := _edge_fault(cloud, level)):
+            yield fault
+
+
+def _edge_fault(cloud: Cloud, level: int) -> Fault | None:
+    edges, nodes = cloud.array(level, "edge_index"), cloud.counts[level]
+    if edges is None:
+        return None
+    if edges.ndim != 2 or len(edges) != 2 or (edges.size and edges.dtype.kind not in "iu"):
+        return Fault(level, "edge_index", f"edge_index is {edges.dtype} of shape {edges.shape}, not (2, n) integers.")
+    if stray := _out_of_range(edges, nodes):
+        return Fault(level, "edge_index", f"edge_index {stray}.")
+    if loops := np.count_nonzero(edges[0] == edges[1]):
+        return Fault(level, "edge_index", f"{loops:,} edges join a node to itself; none may.")
+    pairs = np.minimum(*edges).astype(np.int64) * nodes + np.maximum(*edges).astype(np.int64)
+    # SPT writes its edges sorted, which proves them distinct without a sort.
+    if (pairs[1:] <= pairs[:-1]).any() and (repeats := np.count_nonzero(np.diff(np.sort(pairs)) == 0)):
+        return Fault(level, "edge_index", f"{repeats:,} edges repeat a pair of nodes; each pair must appear once.")
+    features = cloud.array(level, "edge_attr")
+    if features is not None and features.shape[:1] != (len(pairs),):
+        return Fault(level, "edge_attr", f"edge_attr has shape {features.shape}, for {len(pairs):,} edges.")
+    return None
+
+
+def _out_of_range(indices: np.ndarray, count: int) -> str:
+    if not indices.size:
+        return ""
+    low, high = int(indices.min()), int(indices.max())
+    return "" if low >= 0 and high < count else f"runs from {low:,} to {high:,}; it must stay within 0 to {count - 1:,}"
