@@ -1,0 +1,1 @@
+"""Epochs, runs, cases and risk."""

@@ -1,0 +1,45 @@
+"""How a replay is run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from lidaraudit.errors import AuditError
+
+Batching = Literal["shuffle", "sequential", "bucket"]
+
+MAX_EPOCHS = 1_000_000_000
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    epochs: int | None = None
+    """None takes the config's `trainer.max_epochs`."""
+    seed: int = 0
+    device: str = "auto"
+    batching: Batching = "shuffle"
+    drop_last: bool = False
+    bucket_batches: int = 4
+    """Batches in each bucket that is sorted by cloud size."""
+    pool_buckets: int = 8
+    """Buckets in each pool whose batches are shuffled together."""
+    harmless: tuple[str, ...] = ()
+    fail_fast: bool = False
+    max_cases: int = 10
+    out: Path | None = None
+    """Where case folders go. None writes none."""
+    full: bool = False
+    max_batch_points: int | None = None
+    memory: int | None = None
+    """The workspace's budget in bytes. None takes a share of the machine's memory."""
+    workers: int | None = None
+    cache: bool = True
+    command: tuple[str, ...] = ()
+    """Recorded in each case."""
+
+    def __post_init__(self) -> None:
+        if self.batching not in get_args(Batching):
+            raise AuditError(f"batching is {self.batching!r}; it must be one of {', '.join(get_args(Batching))}.")
+        for name in ("epochs", "bucket_batches", "pool_buckets", "max_batch_points", "memory", "workers"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise AuditError(f"{name} is {value}; it must be at least 1.")
