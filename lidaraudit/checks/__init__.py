@@ -1,0 +1,1 @@
+"""The checks of `scan`, and the measurements behind them."""

@@ -1,0 +1,30 @@
+"""What a caller can choose about a scan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lidaraudit.checks.thresholds import Thresholds
+
+
+@dataclass(frozen=True)
+class ScanOptions:
+    select: tuple[str, ...] = ()
+    """The checks to run. Empty means all."""
+    ignore: tuple[str, ...] = ()
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    label_map: tuple[int, ...] | None = None
+    """The training id of each LAS class code. It wins over the config's `ID2TRAINID`."""
+    harmless: tuple[str, ...] = ()
+    workers: int | None = None
+    cache: bool = True
+
+
+class CloudHook(NamedTuple):
+    """More work on each cloud that the scan reads, so that no cloud is read twice."""
+
+    function: Callable[[Any], Any]
+    """Runs in the worker on the `Cloud`. It and its result must pickle."""
+    sink: Callable[[Path, Any], None]
+    """Gets that result in the parent, or an `UnreadableError` when the cloud or `function` failed."""

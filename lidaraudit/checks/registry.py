@@ -1,0 +1,93 @@
+"""The list of checks. Each is one decorated function, whose docstring is its documentation."""
+
+import difflib
+import importlib
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from lidaraudit.errors import AuditError
+from lidaraudit.findings import Finding, Severity
+
+Scope = Literal["file", "tile", "cloud", "dataset"]
+SCOPE_TITLES: dict[Scope, str] = {
+    "file": "Any file",
+    "tile": "Raw tiles",
+    "cloud": "Preprocessed clouds",
+    "dataset": "The dataset and the config",
+}
+_MODULES: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a check yields. The runner adds the check's name, and whatever is left out here."""
+
+    message: str
+    place: str = ""
+    advice: str = ""
+    severity: Severity | None = None
+    path: Path | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    severity: Severity
+    """The worst that it gives. Its documentation says when it gives less."""
+    scope: Scope
+    documentation: str
+    """Markdown paragraphs, of which the first is one line."""
+    advice: str
+    function: Callable[..., Iterable[Problem]]
+    skip: Callable[[Any], str]
+    """Given the scan's settings, why it cannot run, or an empty string."""
+
+    @property
+    def summary(self) -> str:
+        return self.documentation.partition("\n")[0]
+
+    def finding(self, problem: Problem, path: Path) -> Finding:
+        severity, advice = problem.severity or self.severity, problem.advice or self.advice
+        return Finding(self.name, severity, problem.path or path, problem.message, problem.place, advice)
+
+
+_CHECKS: dict[str, Check] = {}
+Function = TypeVar("Function", bound=Callable[..., Iterable[Problem]])
+
+
+def check(
+    scope: Scope, severity: Severity, *, advice: str, skip: Callable[[Any], str] = lambda settings: ""
+) -> Callable[[Function], Function]:
+    """Register a check under its function's name, with hyphens for underscores."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__.replace("_", "-")
+        _CHECKS[name] = Check(name, severity, scope, inspect.getdoc(function) or "", advice, function, skip)
+        return function
+
+    return register
+
+
+def all_checks() -> tuple[Check, ...]:
+    """Every check, by scope and then as written."""
+    modules = [importlib.import_module(f"lidaraudit.checks.{name}").__name__ for name in _MODULES]
+    scopes = list(SCOPE_TITLES)
+    return tuple(sorted(_CHECKS.values(), key=lambda c: (scopes.index(c.scope), modules.index(c.function.__module__))))
+
+
+def find_check(name: str) -> Check:
+    """Raises `AuditError`, with the nearest name, when there is no such check."""
+    checks = {check.name: check for check in all_checks()}
+    if name not in checks:
+        nearest = difflib.get_close_matches(name.lower(), checks, n=1, cutoff=0.5)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "`lidaraudit checks` lists them."
+        raise AuditError(f"There is no check named {name!r}. {hint}")
+    return checks[name]
+
+
+def choose_checks(select: Collection[str], ignore: Collection[str]) -> tuple[Check, ...]:
+    selected, ignored = ({find_check(name).name for name in names} for names in (select, ignore))
+    return tuple(c for c in all_checks() if c.name not in ignored and (c.name in selected or not selected))

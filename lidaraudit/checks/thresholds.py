@@ -1,0 +1,40 @@
+"""The limits behind the warnings. Each is a judgement, so users can set it."""
+
+import math
+from dataclasses import dataclass, fields
+
+from lidaraudit.errors import AuditError
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    min_points: int = 150_000
+    max_points: int = 2_000_000
+    island_share: float = 0.1
+    """A group cut off from the rest is an island when it has at most this share of the points."""
+    ground_deviation: float = 5.0
+    """Metres by which the terrain may leave its best plane."""
+    sparse_share: float = 0.5
+    """The share of points that may lack a neighbour within the search radius."""
+    void_share: float = 0.95
+    intensity_factor: float = 2.0
+    """How many times `max_intensity` counts as far beyond it."""
+    saturated_share: float = 0.01
+    """The share of points that may lie that far beyond it."""
+    duplicate_share: float = 0.2
+    min_shrink: float = 1.5
+    """The least ratio of nodes between one level and the next."""
+    max_shrink: float = 1000.0
+    overlap_share: float = 0.05
+    """The share of a tile's ground that may also be in another split."""
+    rare_class_share: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, most = getattr(self, field.name), 1 if field.name.endswith("_share") else math.inf
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
+                wanted = "from 0 to 1" if most == 1 else "of 0 or more"
+                raise AuditError(f"The threshold {field.name} must be a number {wanted}, not {value!r}.")
+        for low, high in (("min_points", "max_points"), ("min_shrink", "max_shrink")):
+            if getattr(self, low) > getattr(self, high):
+                raise AuditError(f"{low} ({getattr(self, low):,}) is above {high} ({getattr(self, high):,}).")
