@@ -1,0 +1,128 @@
+"""What lidaraudit needs of an SPT training config, resolved into plain values."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+STAGES = ("train", "val", "test")
+
+# Fields that have the name of their datamodule key.
+SWITCHES = ("trainval", "val_on_test", "train_on_val", "mini", "nano")
+FEATURE_LISTS = (
+    "point_hf",
+    "post_cnn_point_hf",
+    "partition_hf",
+    "segment_hf",
+    "segment_base_hf",
+    "segment_mean_hf",
+    "segment_std_hf",
+    "edge_hf",
+    "v_edge_hf",
+)
+LOAD_KEYS = ("point_load_keys", "segment_load_keys")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One transform of a chain, as written. `transforms.bind` fills in its defaults."""
+
+    name: str
+    params: Mapping[str, Any] = field(default_factory=dict)
+    lparams: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How each raw tile is cut. With both None, it is not."""
+
+    xy: tuple[int, int] | None = None
+    pc: int | None = None
+
+    def __str__(self) -> str:
+        if self.xy:
+            return f"xy_tiling=[{self.xy[0]},{self.xy[1]}]"
+        return f"pc_tiling={self.pc}" if self.pc else "no tiling"
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    """Two configs are equal when their settings are, wherever they came from."""
+
+    source: Path = field(compare=False)
+    overrides: tuple[str, ...] = field(default=(), compare=False)
+    chains: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
+    """The on-device chain of each stage that has one."""
+    cloud_transforms: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
+    """The steps that a stage runs on each cloud before batching, where there are any."""
+    pre_transform: tuple[Step, ...] = ()
+    batch_size: int = 1
+    max_epochs: int | None = None
+    processes: int = 1
+    all_devices: bool = False
+    """Training takes every device of its machine, so `processes` is not known and only stands in."""
+    partition_stage: bool = False
+    """The config trains EZ-SP's partition, on clouds that have no hierarchy yet."""
+    trainval: bool = False
+    val_on_test: bool = False
+    train_on_val: bool = False
+    mini: bool = False
+    nano: bool = False
+    """Level 0 is not loaded. Only SPT 3 has this key: SPT 2's nano models load every level."""
+    tiling: Tiling | None = None
+    """None when the config has neither tiling key."""
+    num_classes: int | None = None
+    label_map: tuple[int, ...] | None = None
+    max_intensity: float | None = None
+    voxel: float | None = None
+    point_hf: tuple[str, ...] = ()
+    post_cnn_point_hf: tuple[str, ...] = ()
+    partition_hf: tuple[str, ...] = ()
+    segment_hf: tuple[str, ...] = ()
+    segment_base_hf: tuple[str, ...] = ()
+    segment_mean_hf: tuple[str, ...] = ()
+    segment_std_hf: tuple[str, ...] = ()
+    edge_hf: tuple[str, ...] = ()
+    v_edge_hf: tuple[str, ...] = ()
+    point_load_keys: tuple[str, ...] | None = None
+    """None when SPT loads every key."""
+    segment_load_keys: tuple[str, ...] | None = None
+    model_levels: int | None = None
+    """The highest level that the model uses."""
+    data_dir: str | None = None
+
+    def to_yaml(self) -> str:
+        """The settings as one config file, which loads to an equal config."""
+        from omegaconf import OmegaConf
+
+        datamodule: dict[str, Any] = {"dataloader": {"batch_size": self.batch_size}, "ID2TRAINID": self.label_map}
+        for name in ("data_dir", "num_classes", "max_intensity", "voxel", *SWITCHES, *FEATURE_LISTS, *LOAD_KEYS):
+            datamodule[name] = getattr(self, name)
+        if self.tiling is not None:
+            datamodule.update(xy_tiling=self.tiling.xy, pc_tiling=self.tiling.pc)
+        chains = {
+            "pre_transform": self.pre_transform,
+            **{f"{stage}_transform": steps for stage, steps in self.cloud_transforms.items()},
+            **{f"on_device_{stage}_transform": steps for stage, steps in self.chains.items()},
+        }
+        datamodule.update({key: [_written(step) for step in steps] for key, steps in chains.items()})
+        model: dict[str, Any] = {"training_partition_stage": self.partition_stage}
+        if self.model_levels is not None:
+            model["net"] = {"down_dim": [None] * self.model_levels}  # Only its length matters.
+        trainer = {"max_epochs": self.max_epochs, "devices": "auto" if self.all_devices else self.processes}
+        return OmegaConf.to_yaml(_literal({"trainer": trainer, "model": model, "datamodule": datamodule}))
+
+
+def _written(step: Step) -> dict[str, Any]:
+    arguments = {"params": step.params, "lparams": step.lparams}
+    return {"transform": step.name, **{key: value for key, value in arguments.items() if value}}
+
+
+def _literal(value: Any) -> Any:
+    """The value in lists and dicts, with any text that looks like an interpolation escaped."""
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_literal(item) for item in value]
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""The files of a dataset: splits, hashes and sub-tile names."""

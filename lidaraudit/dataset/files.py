@@ -1,0 +1,34 @@
+"""The files that make up a dataset."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lidaraudit.findings import Finding
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    split: Split
+    id: str
+    """The path below the hash folder, or below raw/<split>, with forward slashes and no suffix."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    tiles: tuple[DataFile, ...] = ()
+    clouds: tuple[DataFile, ...] = ()
+    """A cloud that two splits share through a linked folder is here once for each, with the same id."""
+    root: Path | None = None
+    """The folder that holds raw/ and processed/."""
+    hash: str | None = None
+    findings: tuple[Finding, ...] = ()
+    """Folders that could not be listed, and listed clouds that have no file."""
+    not_checked: tuple[str, ...] = ()
+    """One sentence for each thing that was found and left out."""
+    listed: bool = False
+    """The training clouds are those of the user's own list."""
