@@ -1,5 +1,7 @@
 """The transforms of each SPT generation: their parameters in order, and their defaults."""
 
+# ruff: noqa: SIM905
+
 from typing import Any
 
 Signature = dict[str, Any]
@@ -131,7 +133,7 @@ SIGNATURES: dict[int, dict[str, Signature]] = {2: _SHARED | _SPT2, 3: _SHARED | 
 # Parameters that a transform hands on to a function of its own, and whose defaults lie there.
 PASSED_ON = {
     "GroundElevation": """random_state residual_threshold k r_max layers batch_ratio lr lr_decay weight_decay criterion
-        norm activation steps check_every_n_steps device verbose""".split()
+        steps check_every_n_steps device verbose""".split()
 }
 
 # SPT looks here for a name that it does not define. The parameters vary with the torch_geometric release.

@@ -11,7 +11,7 @@ from lidaraudit.errors import AuditError
 # People write a million as 1e6, which YAML reads as a float.
 _COUNTS = frozenset(
     """axis chunk_size cutoff cycles high hist_size hops i_level iterations k k_adjacency k_max k_min k_min_search
-    k_step level low n_max n_min num_classes num_edges num_nodes se_min""".split()
+    k_step level low n_max n_min num_classes num_edges num_nodes se_min""".split()  # noqa: SIM905
 )
 
 

@@ -1,6 +1,6 @@
 """The files that make up a dataset."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -32,3 +32,6 @@ class Dataset:
     """One sentence for each thing that was found and left out."""
     listed: bool = False
     """The training clouds are those of the user's own list."""
+
+    def noting(self, sentence: str) -> "Dataset":
+        return replace(self, not_checked=(*self.not_checked, sentence))

@@ -1,0 +1,54 @@
+"""Where a folder lies in SPT's dataset tree, told from its path alone."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from lidaraudit.dataset.files import SPLITS, Split
+
+_SPLITS: dict[str, Split] = {split: split for split in SPLITS}
+_HASH = re.compile(r"[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Place:
+    root: Path
+    """The folder that holds raw/ and processed/, spelt as the user's path spells it where that reaches it."""
+    split: Split
+    hash: str | None
+    below: tuple[str, ...]
+    """The folders between the hash, or raw/<split>, and this one."""
+
+
+def tile_place(folder: Path) -> Place | None:
+    parts = _parts(folder)
+    for index in range(len(parts) - 1, 1, -1):
+        if (split := _SPLITS.get(parts[index].lower())) and parts[index - 1].lower() == "raw":
+            return Place(_ancestor(folder, parts, index - 1), split, None, parts[index + 1 :])
+    return None
+
+
+def cloud_place(folder: Path) -> Place | None:
+    """A hash below a split is enough to tell a tree whose processed/ was renamed or is reached through a link."""
+    parts = _parts(folder)
+    for index in range(len(parts) - 1, 1, -1):
+        hash_name = parts[index + 1] if index + 1 < len(parts) else None
+        split = _SPLITS.get(parts[index].lower())
+        if split and (parts[index - 1].lower() == "processed" or _HASH.fullmatch(hash_name or "")):
+            return Place(_ancestor(folder, parts, index - 1), split, hash_name, parts[index + 2 :])
+    return None
+
+
+def absolute(path: Path) -> Path:
+    """Links are not resolved: val/<hash> is a place of its own, even when it leads to train/<hash>."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+def _parts(folder: Path) -> tuple[str, ...]:
+    return absolute(folder).parts
+
+
+def _ancestor(folder: Path, parts: tuple[str, ...], length: int) -> Path:
+    whole = Path(*parts[:length])
+    return next((parent for parent in folder.parents if absolute(parent) == whole), whole)

@@ -1,0 +1,80 @@
+"""List the point-cloud files below a folder."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lidaraudit.errors import AuditError
+from lidaraudit.findings import Finding, Severity
+
+TILE_SUFFIXES = (".las", ".laz")
+CLOUD_SUFFIXES = (".h5", ".hdf5")
+# SPT's stock datasets come as PLY. They are counted, so that the report can say that they were not read.
+FOREIGN_SUFFIXES = (".ply",)
+# Links that fork and join again lead to one folder in exponentially many ways.
+MAX_VISITS = 200
+
+_SUFFIXES = TILE_SUFFIXES + CLOUD_SUFFIXES + FOREIGN_SUFFIXES
+
+
+@dataclass
+class Listing:
+    files: dict[Path, list[str]] = field(default_factory=dict)
+    """The names in each folder. Broken links are kept, so that whoever opens them reports them."""
+    findings: list[Finding] = field(default_factory=list)
+
+    def report(self, path: Path, severity: Severity, message: str) -> None:
+        self.findings.append(Finding("unreadable-file", severity, path, message))
+
+
+def walk(top: Path) -> Listing:
+    """Follows links. Skips hidden folders, case folders, and the `._*` files that macOS leaves on other disks."""
+    listing = Listing()
+    visits: Counter[Path] = Counter()
+    real_top = top.resolve()
+    pending = [(top, real_top, frozenset(real_top.parents))]
+    while pending:
+        folder, real, above = pending.pop()
+        if real in above:
+            listing.report(folder, "warning", "This link leads back to a folder that holds it, and was not followed.")
+            continue
+        visits[real] += 1
+        if visits[real] > MAX_VISITS:
+            raise AuditError(f"Links below {top} lead to {real} in more than {MAX_VISITS} ways.")
+        try:
+            with os.scandir(folder) as scan:
+                entries = sorted(scan, key=lambda entry: entry.name)
+        except OSError as error:
+            listing.report(folder, "error", f"The folder cannot be listed: {error.strerror}.")
+            continue
+        if folder != top and any(entry.name == "case.json" for entry in entries):
+            continue
+        for entry in _sift(folder, entries, listing):
+            target = (real / entry.name).resolve() if entry.is_symlink() else real / entry.name
+            pending.append((folder / entry.name, target, above | {real}))
+    return listing
+
+
+def _sift(folder: Path, entries: list[os.DirEntry[str]], listing: Listing) -> list[os.DirEntry[str]]:
+    """Add a folder's files to the listing, and return the folders in it."""
+    folders = []
+    for entry in entries:
+        hidden = entry.name.startswith(".")
+        wanted = entry.name.lower().endswith(_SUFFIXES) and not entry.name.startswith("._")
+        try:
+            if entry.is_dir():
+                if not hidden:
+                    folders.append(entry)
+                continue
+            if not entry.is_file():
+                entry.stat()
+                if wanted:  # Opening a pipe would wait for ever.
+                    listing.report(folder / entry.name, "error", "It is a pipe or a device, not a file.")
+                continue
+        except OSError as error:
+            if not wanted and "." not in entry.name:  # It may well stand for a folder on a disk that is not mounted.
+                listing.report(folder / entry.name, "error", f"The link cannot be followed: {error.strerror}.")
+        if wanted:
+            listing.files.setdefault(folder, []).append(entry.name)
+    return folders
