@@ -1,0 +1,71 @@
+"""Every command as a function, for notebooks and scripts.
+
+Each returns an `Audit`, and raises `AuditError` where the command line would exit with status 2 having found nothing.
+The keywords are the settings of `lidaraudit.toml`, with underscores. A settings file is read only when `settings`
+names one, and keywords win over it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lidaraudit.audit.job import prepare
+from lidaraudit.audit.runs import run_gate, run_replay, run_scan
+from lidaraudit.config.settings import GateSettings, PathLike, Paths, ReplaySettings, ScanSettings, SettingsFile
+from lidaraudit.errors import AuditError
+from lidaraudit.progress import Progress, quiet
+from lidaraudit.report.formats import render, write_html
+from lidaraudit.results.audit import Audit, Status
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Audit", "AuditError", "Status", "gate", "render", "replay", "reproduce", "scan", "write_html"]
+
+
+def scan(
+    paths: Paths = (),
+    *,
+    settings: PathLike | SettingsFile | None = None,
+    update_baseline: bool = False,
+    progress: Progress = quiet,
+    **options: Unpack[ScanSettings],
+) -> Audit:
+    """Check raw tiles, preprocessed clouds and the config."""
+    return run_scan(prepare("scan", paths, settings, options, ScanSettings), progress, update_baseline=update_baseline)
+
+
+def replay(
+    paths: Paths = (),
+    *,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    command_line: Sequence[str] = (),
+    **options: Unpack[ReplaySettings],
+) -> Audit:
+    """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given."""
+    return run_replay(prepare("replay", paths, settings, options, ReplaySettings), progress, command_line)
+
+
+def gate(
+    paths: Paths = (),
+    *,
+    settings: PathLike | SettingsFile | None = None,
+    update_baseline: bool = False,
+    progress: Progress = quiet,
+    command_line: Sequence[str] = (),
+    **options: Unpack[GateSettings],
+) -> Audit:
+    """Scan, then replay, with one verdict. When the replay cannot run, the audit has the scan and an `error`."""
+    job = prepare("gate", paths, settings, options, GateSettings)
+    return run_gate(job, progress, command_line, update_baseline=update_baseline)
+
+
+def reproduce(case: PathLike, *, device: str = "auto") -> Audit:
+    """Run a saved case again. The audit passes when the batch no longer fails."""
+    from lidaraudit.replay.reproduce import reproduce_case
+
+    result = reproduce_case(Path(case), device)
+    return Audit("reproduce", reproduction=result, not_checked=result.not_checked)

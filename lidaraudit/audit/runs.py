@@ -1,0 +1,91 @@
+"""The scan, the replay and the gate, each from a job to its audit. Torch is imported only to replay."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lidaraudit.audit.job import Job
+from lidaraudit.audit.policy import Policy, worst_first
+from lidaraudit.checks.options import CloudHook
+from lidaraudit.checks.registry import choose_checks
+from lidaraudit.checks.scan import scan_dataset
+from lidaraudit.errors import AuditError
+from lidaraudit.progress import Progress
+from lidaraudit.replay.options import ReplayOptions
+from lidaraudit.results.audit import Audit
+
+if TYPE_CHECKING:
+    from lidaraudit.replay.store import SkeletonStore
+
+
+def run_scan(job: Job, progress: Progress, *, update_baseline: bool) -> Audit:
+    policy = Policy(job, update_baseline=update_baseline)
+    return policy.judge(_scan(job, progress))
+
+
+def run_replay(job: Job, progress: Progress, command_line: Sequence[str]) -> Audit:
+    audit = _replay(job, job.audit(), job.replay_options(command_line), progress)
+    if audit.passed and audit.replay and not audit.replay.train.batches:
+        return replace(audit, error="There was no training batch to replay.")
+    return audit
+
+
+def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, update_baseline: bool) -> Audit:
+    if job.settings.get("scan_only"):
+        audit = run_scan(job, progress, update_baseline=update_baseline)
+        return _leaving_out(audit, "No batch was replayed, because of --scan-only.")
+    from lidaraudit.replay.store import SkeletonStore
+
+    config, options = job.needed_config(), job.replay_options(command_line)
+    policy = Policy(job, update_baseline=update_baseline)
+    with ExitStack() as stack:
+        store, obstacle = None, ""
+        try:
+            store = stack.enter_context(SkeletonStore(job.dataset, config, options))
+        except AuditError as error:
+            obstacle = str(error)
+        audit = _scan(job, progress, CloudHook(*store.hook) if store and store.hook else None)
+        # Whatever stops the replay, the scan's findings are still worth having, and often explain it.
+        try:
+            if store and not audit.interrupted:
+                audit = _replay(job, audit, options, progress, store)
+        except AuditError as error:
+            obstacle = str(error)
+        except KeyboardInterrupt:
+            audit = replace(audit, interrupted=True)
+    if not (audit.replay and audit.replay.train.batches):
+        audit = _leaving_out(audit, "No training batch was replayed.")
+        if not audit.interrupted:
+            hint = "" if job.dataset.clouds else " Use --scan-only for raw tiles alone."
+            audit = replace(audit, error=f"The gate replayed nothing. {obstacle}{hint}".strip())
+    return policy.judge(audit)
+
+
+def _scan(job: Job, progress: Progress, hook: CloudHook | None = None) -> Audit:
+    options = job.scan_options()
+    checks = tuple(check.name for check in choose_checks(options.select, options.ignore))
+    result = scan_dataset(job.dataset, job.config, options, progress, hook)
+    skipped = [f"The check {each.check} was skipped: {each.reason}." for each in result.skipped]
+    audit = replace(job.audit(), scan=result, checks=checks, interrupted=bool(result.stopped))
+    return _leaving_out(audit, *skipped, *result.not_checked)
+
+
+def _replay(
+    job: Job, audit: Audit, options: ReplayOptions, progress: Progress, store: "SkeletonStore | None" = None
+) -> Audit:
+    config = job.needed_config()
+    from lidaraudit.replay.run import replay_dataset
+
+    result = replay_dataset(job.dataset, config, options, progress, store)
+    findings = worst_first(dict.fromkeys((*job.dataset.findings, *result.findings)))
+    result = replace(result, findings=findings)
+    audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")
+    if config.max_epochs and result.epochs_planned < config.max_epochs:
+        shortfall = f"The config trains for {config.max_epochs:,} epochs; {result.epochs_planned:,} were asked for."
+        audit = _leaving_out(audit, shortfall)
+    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked)
+
+
+def _leaving_out(audit: Audit, *sentences: str) -> Audit:
+    return replace(audit, not_checked=tuple(dict.fromkeys((*audit.not_checked, *sentences))))

@@ -1,0 +1,71 @@
+"""Puts the parts together, verdict first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lidaraudit import __version__
+from lidaraudit.report.document import Entry, Part, Section, Tone
+from lidaraudit.report.parts import coverage, dataset, findings, replay, reproduction, sizes
+from lidaraudit.results.audit import Audit, Status
+
+# In reading order. A new topic is a module in `parts/` and a place here.
+PARTS: tuple[Callable[[Audit], Part], ...] = (
+    replay.describe,
+    reproduction.describe,
+    findings.describe,
+    sizes.describe,
+    dataset.describe,
+    coverage.describe,
+)
+
+JSON_SCHEMA = 1
+
+_LABELS: dict[Status, tuple[str, Tone]] = {
+    Status.PASSED: ("PASS", "good"),
+    Status.FAILED: ("FAIL", "error"),
+    Status.ERROR: ("ERROR", "error"),
+    Status.INTERRUPTED: ("INTERRUPTED", "warning"),
+}
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    status: Status
+    label: str
+    tone: Tone
+    verdict: Sequence[str]
+    trouble: Sequence[Section]
+    background: Sequence[Section]
+    entries: Sequence[Entry]
+    data: dict[str, Any]
+
+    @property
+    def sections(self) -> list[Section]:
+        return [*self.trouble, *self.background]
+
+
+def compose(audit: Audit) -> Report:
+    described = [describe(audit) for describe in PARTS]
+    verdict = [audit.error] if audit.error else []
+    if audit.interrupted:
+        verdict.append("The run was stopped before its end, so this is not a pass.")
+    verdict += [text for part in described for text in part.verdict]
+    sections = [section for part in described for section in part.sections]
+    # Trouble comes first, then what to do about it, then the background.
+    trouble = [section for section in sections if section.tone]
+    if commands := [command for part in described for command in part.commands]:
+        trouble.append(Section("Next", commands))
+    background = [section for section in sections if not section.tone]
+    data = {
+        "schema": JSON_SCHEMA,
+        "lidaraudit": __version__,
+        "command": audit.command,
+        "status": int(audit.status),
+        "verdict": " ".join(verdict),
+        **({"error": audit.error} if audit.error else {}),
+        **{key: value for part in described for key, value in part.data.items()},
+    }
+    entries = [entry for part in described for entry in part.entries]
+    return Report(audit.command, audit.status, *_LABELS[audit.status], verdict, trouble, background, entries, data)

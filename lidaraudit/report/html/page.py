@@ -1,0 +1,79 @@
+"""Fills the page's template."""
+
+import base64
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from lidaraudit import __version__
+from lidaraudit.report.compose import compose
+from lidaraudit.report.document import Fields, Table
+from lidaraudit.report.html.charts import dataset_charts
+from lidaraudit.report.html.footprints import footprint_maps
+from lidaraudit.report.parts.failures import consequence, fault, origin, step_table
+from lidaraudit.report.parts.reproduction import case_fields
+from lidaraudit.report.words import counted, printable, shell
+from lidaraudit.results.audit import Audit
+from lidaraudit.results.replay import Case, StepCounts
+
+# A case folder may come from elsewhere; ours are a few hundred kilobytes.
+MAX_PICTURE_BYTES = 8_000_000
+
+
+@dataclass(frozen=True)
+class CaseView:
+    title: str
+    fields: Fields
+    steps: Table
+    picture: str | None
+
+
+def as_html(audit: Audit) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"shell": shell, "counted": counted, "kind": lambda block: type(block).__name__}
+    files = audit.scan.files if audit.scan else ()
+    return environment.get_template("page.html").render(
+        version=__version__,
+        report=compose(audit),
+        findings=audit.findings,
+        checks=Counter(finding.check for finding in audit.findings),
+        maps=footprint_maps(files, audit.findings),
+        unmapped=sum(file.footprint is None for file in files),
+        charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in dataset_charts(audit.scan)],
+        cases=_cases(audit),
+    )
+
+
+def _cases(audit: Audit) -> list[CaseView]:
+    if audit.reproduction:
+        return [_case_view(audit.reproduction.case, audit.reproduction.steps)]
+    return [_case_view(case, case.steps) for case in audit.replay.cases] if audit.replay else []
+
+
+def _case_view(case: Case, steps: Sequence[StepCounts]) -> CaseView:
+    title = f"{case.blamed.name}: {fault(case.failure)} {origin(case.failure)}"
+    fields = Fields([("SPT", consequence(case.failure)), *case_fields(case).pairs])
+    return CaseView(title, fields, step_table(steps), _picture(case.folder / "map.png") if case.folder else None)
+
+
+def _picture(file: Path) -> str | None:
+    try:
+        usable = file.is_file() and not file.is_symlink() and file.stat().st_size <= MAX_PICTURE_BYTES
+        return _data_url("image/png", file.read_bytes()) if usable else None
+    except OSError:
+        return None
+
+
+def _data_url(media_type: str, content: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"

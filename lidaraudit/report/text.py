@@ -1,0 +1,87 @@
+"""The report for a terminal or a log."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+from lidaraudit.report.compose import Report
+from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Section, Table
+from lidaraudit.report.words import inert, printable, shell
+
+_INDENT = "  "
+_STYLES: dict[str, dict[str, Any]] = {
+    "": {},
+    "error": {"fg": "red"},
+    "warning": {"fg": "yellow"},
+    "good": {"fg": "green"},
+    "quiet": {"dim": True},
+    "command": {"fg": "cyan"},
+}
+
+
+@dataclass(frozen=True)
+class Terminal:
+    colour: bool = False
+    width: int | None = None
+    """None never wraps, so that a log can be searched."""
+
+    def report(self, report: Report) -> str:
+        label = f"{report.label}  "
+        first, *rest = (line for text in report.verdict for line in self._wrap(text, len(label)))
+        lines = [self._paint(label, report.tone, bold=True) + self._paint(first, "", bold=True)]
+        lines += [" " * len(label) + line for line in rest]
+        return "\n".join([_finish(lines), *map(self.section, report.sections)])
+
+    def section(self, section: Section) -> str:
+        title = self._paint(printable(section.title), section.tone, bold=True)
+        return _finish([title, *(_INDENT + line for block in section.blocks for line in self._block(block))])
+
+    def _block(self, block: Block) -> Iterator[str]:
+        match block:
+            case Line(text, tone):
+                yield from (self._paint(line, tone) for line in self._wrap(text, len(_INDENT)))
+            case Bullets(items):
+                for item in items:
+                    yield from self._hanging("- ", item)
+            case Fields(pairs):
+                column = max(len(label) for label, _ in pairs) + 2
+                for label, value in pairs:
+                    yield from self._hanging(label.ljust(column), value) if value else ()
+            case Table():
+                head, *rows = _align(block)
+                yield self._paint(head, "quiet")
+                yield from rows
+            case Command(purpose, words):
+                yield printable(f"{purpose}:")
+                yield _INDENT + self._paint(shell(words), "command")
+
+    def _hanging(self, label: str, text: str) -> Iterator[str]:
+        first, *rest = self._wrap(text, len(_INDENT + label))
+        yield self._paint(printable(label), "quiet") + first
+        yield from (" " * len(label) + line for line in rest)
+
+    def _wrap(self, text: str, margin: int) -> list[str]:
+        if self.width is None:
+            return [printable(text)]
+        room = max(self.width - margin, 20)
+        return textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False) or [""]
+
+    def _paint(self, text: str, tone: str, *, bold: bool | None = None) -> str:
+        return click.style(text, bold=bold, **_STYLES[tone]) if self.colour and (tone or bold) else text
+
+
+def _align(table: Table) -> Iterator[str]:
+    rows = [[printable(cell) for cell in row] for row in (table.head, *table.rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [cell + gaps[at] if at < table.labels else gaps[at] + cell for at, cell in enumerate(row)]
+        yield "  ".join(cells).rstrip()
+
+
+def _finish(lines: list[str]) -> str:
+    return inert("".join(f"{line.rstrip()}\n" for line in lines))
