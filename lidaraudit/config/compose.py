@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
@@ -26,7 +27,10 @@ from lidaraudit.config.documents import MAX_NODES, Document, read_document
 from lidaraudit.config.training import SWITCHES
 from lidaraudit.errors import AuditError
 
-WHOLE_CONFIG = "Give SPT's configs folder with your overrides (--set experiment=semantic/dales), or the .hydra/config.yaml of a run."
+WHOLE_CONFIG = (
+    "Give SPT's configs folder with your overrides (such as --set experiment=semantic/dales), "
+    "or the .hydra/config.yaml of a run."
+)
 MAX_INCLUDES = 500
 MAX_OVERRIDE_LENGTH = 10_000
 
@@ -99,7 +103,15 @@ def _compose_file(path: Path, overrides: list[Override]) -> dict[Any, Any]:
 
 def _compose_folder(folder: Path, overrides: list[Override]) -> dict[Any, Any]:
     source = _Folder(folder)
-    defaults = create_defaults_list(_Repository(source), _ROOT_FILE, overrides, prepend_hydra=False, skip_missing=False)
+    try:
+        defaults = create_defaults_list(
+            _Repository(source), _ROOT_FILE, overrides, prepend_hydra=False, skip_missing=False
+        )
+    except MissingConfigException as error:
+        missing = str(error.missing_cfg_file)
+        files = [file.relative_to(folder).with_suffix("").as_posix() for file in folder.rglob("*.yaml")]
+        hint = "".join(f" The nearest is {name}." for name in get_close_matches(missing, files, n=1))
+        raise AuditError(f"{folder} has no config file {missing}.{hint}") from error
     parts = []
     for default in defaults.defaults:
         content = source.document(str(default.config_path)).content
@@ -115,8 +127,20 @@ def _apply(tree: Any, overrides: list[Override]) -> dict[Any, Any]:
     for override in overrides:
         if override.type == OverrideType.CHANGE and override.key_or_group in _OPTIONAL_KEYS:
             override = replace(override, type=OverrideType.FORCE_ADD)
-        ConfigLoaderImpl._apply_overrides_to_config([override], tree)
+        try:
+            ConfigLoaderImpl._apply_overrides_to_config([override], tree)
+        except HydraException as error:
+            raise HydraException(f"{error}\n{_similar_key(tree, override.key_or_group)}") from error
     return _swap(OmegaConf.to_container(tree), _HIDDEN, _OPEN)
+
+
+def _similar_key(tree: DictConfig, key: str) -> str:
+    section, _, name = key.rpartition(".")
+    siblings = OmegaConf.select(tree, section)
+    if not isinstance(siblings, DictConfig) or name in siblings:
+        return ""
+    matches = get_close_matches(name, [str(sibling) for sibling in siblings], n=1)
+    return f"The nearest key is {matches[0]}" if matches else ""
 
 
 class _Folder(FileConfigSource):

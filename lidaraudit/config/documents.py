@@ -13,6 +13,7 @@ from lidaraudit.errors import AuditError
 MAX_BYTES = 1_000_000
 MAX_NODES = 50_000
 MAX_DEPTH = 40
+MAX_SCALAR_LENGTH = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode):
+            if len(node.value) > MAX_SCALAR_LENGTH:
+                raise ValueError(f"a value is longer than {MAX_SCALAR_LENGTH:,} characters")
+            self._count(len(node.value) // 100, 0)  # Long text costs as much as several values.
         self._extents[node] = (self.nodes - before, self._deepest - self._depth)
         self._deepest = max(self._deepest, deepest)
         return node

@@ -8,6 +8,7 @@ from omegaconf import grammar_parser
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
+from lidaraudit.config.documents import MAX_DEPTH
 from lidaraudit.config.expressions import Budget, SettingError, evaluate
 
 Key = tuple[Any, ...]
@@ -32,7 +33,7 @@ class Tree:
     def __init__(self, root: dict[Any, Any]) -> None:
         self._root = root
         self._budget = Budget()
-        self._resolved: dict[Key, Any] = {}
+        self._resolved: dict[Key, tuple[Key | None, Any]] = {}
         self._open: set[Key] = set()
 
     def has(self, key: Key) -> bool:
@@ -46,6 +47,8 @@ class Tree:
         return [(*key, index) for index in range(len(node))] if isinstance(node, list) else None
 
     def value(self, key: Key) -> Any:
+        if len(key) > 2 * MAX_DEPTH:
+            raise SettingError("its references are circular or nested too deeply")
         children = self.children(key)
         if isinstance(children, dict):
             return {name: self.value(child) for name, child in children.items()}
@@ -59,7 +62,7 @@ class Tree:
         self._budget.spend(len(key))
         found = self._find(key)
         if found is None:
-            raise AbsentError(f"{dotted(key)} is not in the config")
+            raise AbsentError(f"{dotted(key)} is missing")
         return self._open_node(*found)[1]
 
     def _find(self, key: Key) -> tuple[Key | None, Any] | None:
@@ -97,7 +100,7 @@ class Tree:
         if reference := re.fullmatch(r"\$\{([\w.]+)\}", text):
             target = _absolute(reference[1], place)
             if (found := self._find(target)) is None:
-                raise AbsentError(f"{dotted(target)} is not in the config")
+                raise AbsentError(f"{dotted(target)} is missing")
             return self._open_node(*found)
         return None, self._parse(place, text, "configValue", "DEFAULT_MODE")
 
@@ -122,12 +125,8 @@ class Tree:
             case "oc.decode", (str(text),):
                 return self._parse(place, text, "singleElement", "VALUE_MODE")
             case "oc.select", (str(reference), *default):
-                try:
-                    return self.value(_absolute(reference, place))
-                except (AbsentError, UnsetError):
-                    if self._find(_absolute(reference, place)) not in (None, (_absolute(reference, place), "???")):
-                        raise
-                    return default[0] if default else None
+                found = self._find(target := _absolute(reference, place))
+                return self.value(target) if found and found[1] != "???" else next(iter(default), None)
             case "oc.env", (str(name), *default):
                 return _environment(name, default)
             case (("eval" | "oc.decode" | "oc.select" | "oc.env"), _):

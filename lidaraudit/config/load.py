@@ -33,7 +33,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> TrainingConfig:
     try:
         return _settings(reader, path, tuple(overrides))
     except AbsentError as error:
-        raise AuditError(f"{path}: {reader.about(error)}, so this is only a part of one. {WHOLE_CONFIG}") from error
+        raise AuditError(
+            f"{path}: {reader.about(error)}, so this is only a part of a config. {WHOLE_CONFIG}"
+        ) from error
     except UnsetError as error:
         raise AuditError(f"{path}: {reader.about(error)}. Give its value with --set.") from error
     except SettingError as error:
@@ -51,6 +53,8 @@ class _Reader:
 
     def about(self, problem: object) -> str:
         name, text = dotted(self._key), " ".join(str(problem).split())
+        if text.startswith("must "):
+            return f"{name} {text}"
         return text if text.startswith(f"{name} ") else f"{name}: {text}"
 
     def required(self, key: Key, convert: Callable[[Any], T]) -> T:

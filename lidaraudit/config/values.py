@@ -105,16 +105,22 @@ def listed(each: Reader) -> Reader:
     return read
 
 
-def table(each: Reader) -> Reader:
+def hyphenated(value: Any) -> str:
+    return str(value).replace("_", "-")
+
+
+def table(key: Callable[[Any], str], each: Reader) -> Reader:
     def read(value: Any) -> dict:
         if not isinstance(value, Mapping):
             raise ValueError("a table of names and values")
         clean = {}
-        for name, item in value.items():
+        for label, item in value.items():
+            if key(label) in clean:
+                raise ValueError(f"a table that has {label} only once")
             try:
-                clean[str(name)] = each(item)
+                clean[key(label)] = each(item)
             except ValueError as wanted:
-                raise ValueError(f"a table in which {name} is {wanted}") from None
+                raise ValueError(f"a table in which {label} is {wanted}") from None
         return clean
 
     return read

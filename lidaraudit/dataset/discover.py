@@ -1,8 +1,9 @@
 """Find a dataset's tiles and clouds, from whatever paths the user gives."""
 
+import os
 import stat
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -42,7 +43,9 @@ def discover(
     found = _Found()
     for path in paths:
         if _is_folder(path):
-            _add_folder(path, found, config)
+            _add_folder(path, found)
+            if config and (config.trainval or config.train_on_val) and (val := _val_beside(path)):
+                _add_folder(val, found)
         else:
             _add_file(path, found)
     if not found.tiles and not found.clouds:
@@ -93,15 +96,12 @@ def _add_file(path: Path, found: _Found) -> None:
     found.named.add(path)
 
 
-def _add_folder(top: Path, found: _Found, config: TrainingConfig | None) -> None:
+def _add_folder(top: Path, found: _Found) -> None:
     listing = walk(top)
-    if config and (config.trainval or config.train_on_val) and (val := _val_beside(top)):
-        beside = walk(val)
-        listing = Listing(listing.files | beside.files, listing.findings + beside.findings)
     found.findings += sorted(listing.findings, key=lambda finding: finding.path)
 
-    clouds = _without_strays(_placed(top, listing, CLOUD_SUFFIXES), top, "Clouds", found)
-    tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES), top, "Tiles", found)
+    clouds = _without_strays(_placed(top, listing, CLOUD_SUFFIXES, cloud_place), top, "Clouds", found)
+    tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES, tile_place), top, "Tiles", found)
     _one_root(tiles + clouds)
     found.tiles += tiles
     found.clouds += clouds
@@ -118,16 +118,16 @@ def _val_beside(top: Path) -> Path | None:
         return None
     train = absolute(top).parent if place.hash else absolute(top)
     val = place.root / train.parent.name / "val" / (place.hash or "")
-    return val if val.is_dir() else None
+    return val if os.path.lexists(val) else None
 
 
-def _placed(top: Path, listing: Listing, suffixes: Sequence[str]) -> list[_Placed]:
+def _placed(
+    top: Path, listing: Listing, suffixes: Sequence[str], locate: Callable[[Path], Place | None]
+) -> list[_Placed]:
     placed: list[_Placed] = []
     for folder, names in listing.files.items():
-        place = tile_place(folder) if suffixes == TILE_SUFFIXES else cloud_place(folder)
+        place = locate(folder)
         below = place.below if place else folder.relative_to(top).parts
-        if not place and suffixes == TILE_SUFFIXES and below and below[0].lower() == "raw":
-            place = Place(top, "train", None, below := below[1:])  # Some datasets keep every split in raw/ itself.
         for name in names:
             stem, _, suffix = name.rpartition(".")
             if f".{suffix.lower()}" in suffixes:
@@ -141,7 +141,7 @@ def _without_strays(placed: list[_Placed], top: Path, kind: str, found: _Found) 
     inside = [item for item in placed if item[1]]
     if inside and (strays := [file for file, place in placed if not place]):
         found.notes.append(
-            f"{kind} in {top} that lie outside the dataset tree were left out: {len(strays):,}, such as {strays[0].path}."
+            f"{kind} in {top} outside the dataset tree were left out: {len(strays):,}, such as {strays[0].path}."
         )
     return inside or placed
 

@@ -26,6 +26,10 @@ def tile_place(folder: Path) -> Place | None:
     for index in range(len(parts) - 1, 1, -1):
         if (split := _SPLITS.get(parts[index].lower())) and parts[index - 1].lower() == "raw":
             return Place(_ancestor(folder, parts, index - 1), split, None, parts[index + 1 :])
+    # Some datasets keep the tiles of every split in raw/ itself.
+    for index in range(len(parts) - 1, 0, -1):
+        if parts[index].lower() == "raw" and os.path.isdir(Path(*parts[:index], "processed")):  # noqa: PTH112
+            return Place(_ancestor(folder, parts, index), "train", None, parts[index + 1 :])
     return None
 
 

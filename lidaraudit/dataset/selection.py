@@ -36,8 +36,8 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     by_id: dict[str, DataFile] = {}
     for cloud in on_disk:
         by_id.setdefault(cloud.id, cloud)
-    in_use = Counter(split_id(cloud.id)[1] for cloud in dataset.clouds)
-    tiling = (config and config.tiling) or next(iter(in_use) if len(in_use) == 1 else iter(()), Tiling())
+    in_use = {split_id(cloud.id)[1] for cloud in dataset.clouds}
+    tiling = (config and config.tiling) or (in_use.pop() if len(in_use) == 1 else Tiling())
     kept = {cloud.id for cloud in dataset.clouds}
 
     ids: dict[str, None] = {}
