@@ -55,9 +55,9 @@ class Job:
     def _thresholds(self) -> Thresholds:
         defaults = {field.name.replace("_", "-"): field.default for field in fields(Thresholds)}
         values: dict[str, Any] = {}
-        for key, value in self.settings.get("thresholds", {}).items():
-            if (name := key.replace("_", "-")) not in defaults:
-                raise AuditError(unknown_name("threshold", key, defaults))
+        for name, value in self.settings.get("thresholds", {}).items():
+            if name not in defaults:
+                raise AuditError(unknown_name("threshold", name, defaults))
             whole = isinstance(defaults[name], int) and value.is_integer()
             values[name.replace("-", "_")] = int(value) if whole else value
         return Thresholds(**values)

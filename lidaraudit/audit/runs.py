@@ -1,4 +1,4 @@
-"""The scan, the replay and the gate, each from a job to its audit. Torch is imported only to replay."""
+"""The scan, the replay and the gate, each from a job to its audit. Each imports only the engine that it uses."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,7 +9,6 @@ from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.registry import choose_checks
-from lidaraudit.checks.scan import scan_dataset
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
 from lidaraudit.replay.options import ReplayOptions
@@ -63,6 +62,8 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
 
 
 def _scan(job: Job, progress: Progress, hook: CloudHook | None = None) -> Audit:
+    from lidaraudit.checks.scan import scan_dataset
+
     options = job.scan_options()
     checks = tuple(check.name for check in choose_checks(options.select, options.ignore))
     result = scan_dataset(job.dataset, job.config, options, progress, hook)

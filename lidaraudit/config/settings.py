@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, cast, get_args, get_type_hints
 
-from lidaraudit.config.values import choice, count, listed, number, path, several, size, switch, table, text
+from lidaraudit.config.values import choice, count, hyphenated, listed, number, path, several, size, switch, table, text
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Severity
 from lidaraudit.replay.options import Batching
@@ -45,9 +45,9 @@ class ScanSettings(CommonSettings, total=False):
     select: Annotated[Collection[str], listed(text)]
     ignore: Annotated[Collection[str], listed(text)]
     label_map: Annotated[Collection[int] | None, listed(count(0))]
-    thresholds: Annotated[Mapping[str, float], table(number)]
-    severities: Annotated[Mapping[str, Severity], table(_severity)]
-    per_path_ignores: Annotated[Mapping[str, Collection[str]], table(listed(text))]
+    thresholds: Annotated[Mapping[str, float], table(hyphenated, number)]
+    severities: Annotated[Mapping[str, Severity], table(hyphenated, _severity)]
+    per_path_ignores: Annotated[Mapping[str, Collection[str]], table(str, listed(text))]
     baseline: Annotated[PathLike | None, path]
 
 
@@ -94,7 +94,7 @@ def read_values(given: Mapping[str, Any], schema: type) -> dict[str, Any]:
     for key, value in given.items():
         name = key.replace("-", "_")
         if name not in readers:
-            raise AuditError(unknown_name("setting", key, [known.replace("_", "-") for known in readers]))
+            raise AuditError(unknown_name("setting", key, [hyphenated(known) for known in readers]))
         if name in values:
             raise AuditError(f"{key} is set twice.")
         if value is None:
@@ -102,7 +102,7 @@ def read_values(given: Mapping[str, Any], schema: type) -> dict[str, Any]:
         try:
             values[name] = readers[name](value)
         except ValueError as wanted:
-            raise AuditError(f"{name.replace('_', '-')} is {value!r}; it must be {wanted}.") from None
+            raise AuditError(f"{hyphenated(name)} is {value!r}; it must be {wanted}.") from None
     return values
 
 

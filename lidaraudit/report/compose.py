@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lidaraudit import __version__
-from lidaraudit.report.document import Entry, Part, Section, Tone
+from lidaraudit.report.document import Command, Entry, Part, Section, Tone
 from lidaraudit.report.parts import coverage, dataset, findings, replay, reproduction, sizes
 from lidaraudit.results.audit import Audit, Status
 
@@ -38,12 +38,13 @@ class Report:
     verdict: Sequence[str]
     trouble: Sequence[Section]
     background: Sequence[Section]
+    commands: Sequence[Command]
     entries: Sequence[Entry]
     data: dict[str, Any]
 
     @property
     def sections(self) -> list[Section]:
-        return [*self.trouble, *self.background]
+        return [*self.trouble, *self.background, *([Section("Next", self.commands)] if self.commands else [])]
 
 
 def compose(audit: Audit) -> Report:
@@ -51,12 +52,11 @@ def compose(audit: Audit) -> Report:
     verdict = [audit.error] if audit.error else []
     if audit.interrupted:
         verdict.append("The run was stopped before its end, so this is not a pass.")
-    verdict += [text for part in described for text in part.verdict]
+    failing_first = sorted(described, key=lambda part: not any(entry.fails for entry in part.entries))
+    verdict += [text for part in failing_first for text in part.verdict]
     sections = [section for part in described for section in part.sections]
-    # Trouble comes first, then what to do about it, then the background.
     trouble = [section for section in sections if section.tone]
-    if commands := [command for part in described for command in part.commands]:
-        trouble.append(Section("Next", commands))
+    commands = [command for part in failing_first for command in part.commands]
     background = [section for section in sections if not section.tone]
     data = {
         "schema": JSON_SCHEMA,
@@ -68,4 +68,6 @@ def compose(audit: Audit) -> Report:
         **{key: value for part in described for key, value in part.data.items()},
     }
     entries = [entry for part in described for entry in part.entries]
-    return Report(audit.command, audit.status, *_LABELS[audit.status], verdict, trouble, background, entries, data)
+    return Report(
+        audit.command, audit.status, *_LABELS[audit.status], verdict, trouble, background, commands, entries, data
+    )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 Tone = Literal["", "error", "warning", "good", "quiet"]
+Level = Literal["error", "warning", "passed", "skipped"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Entry:
 
     suite: str
     name: str
-    level: Literal["error", "warning", "passed", "skipped"]
+    level: Level
     message: str
     path: Path | None = None
     fails: bool = False

@@ -1,7 +1,7 @@
 """The report for a terminal or a log."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Se
 from lidaraudit.report.words import inert, printable, shell
 
 _INDENT = "  "
+_SCREEN_LINES = 30
 _STYLES: dict[str, dict[str, Any]] = {
     "": {},
     "error": {"fg": "red"},
@@ -30,11 +31,16 @@ class Terminal:
     """None never wraps, so that a log can be searched."""
 
     def report(self, report: Report) -> str:
+        body = "\n".join([self._verdict(report, report.verdict), *map(self.section, report.sections)])
+        # By the end of a long report, the verdict has scrolled out of sight.
+        return f"{body}\n{self._verdict(report, report.verdict[:1])}" if body.count("\n") > _SCREEN_LINES else body
+
+    def _verdict(self, report: Report, sentences: Sequence[str]) -> str:
         label = f"{report.label}  "
-        first, *rest = (line for text in report.verdict for line in self._wrap(text, len(label)))
+        first, *rest = (line for text in sentences for line in self._wrap(text, len(label)))
         lines = [self._paint(label, report.tone, bold=True) + self._paint(first, "", bold=True)]
         lines += [" " * len(label) + line for line in rest]
-        return "\n".join([_finish(lines), *map(self.section, report.sections)])
+        return _finish(lines)
 
     def section(self, section: Section) -> str:
         title = self._paint(printable(section.title), section.tone, bold=True)

@@ -45,9 +45,12 @@ def _quote(word: str | Path) -> str:
     return "$'" + "".join(chr(byte) if plain.match(bytes([byte])) else f"\\x{byte:02x}" for byte in raw) + "'"
 
 
+def plural(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("tch", "sh")) else "s")
+
+
 def counted(amount: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("ch", "sh")) else "s")
-    return f"{amount:,} {noun if amount == 1 else plural}"
+    return f"{amount:,} {noun if amount == 1 else plural(noun)}"
 
 
 def rounded(value: float) -> str:
@@ -68,7 +71,7 @@ def how_often(rate: float, unit: str) -> str:
     if rate >= 1:
         return f"in every {unit}"
     if rate > 0.2:
-        return f"in {percent(rate)} of {counted(2, unit).split()[1]}"
+        return f"in {percent(rate)} of {plural(unit)}"
     return f"about once in {counted(round(float(f'{1 / rate:.2g}')), unit)}"
 
 

@@ -88,9 +88,9 @@ def _class_bars(axes: Axes, splits: Sequence[SplitSummary], title: str) -> None:
         _leave_empty(axes, "No labels")
         return
     width = 0.8 / len(shares)
-    for number, (split, share) in enumerate(shares.items()):
+    for number, (split, own) in enumerate(shares.items()):
         at = np.arange(len(labels)) - 0.4 + width * (number + 0.5)
-        axes.bar(at, [share.get(label, 0) for label in labels], width, color=_COLOURS[split])
+        axes.bar(at, [own.get(label, 0) for label in labels], width, color=_COLOURS[split])
     axes.set_xticks(range(len(labels)), [str(label) for label in labels])
     axes.yaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

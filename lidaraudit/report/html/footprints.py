@@ -74,7 +74,7 @@ def _sites(files: Sequence[FileSummary]) -> Iterator[Sequence[FileSummary]]:
     count, site_of = connected_components(tree.sparse_distance_matrix(tree, 1.5), directed=False)
     labels = site_of[cell_of.ravel()] if count <= MAX_SITES else np.zeros(len(files), int)
     for site in np.argsort(-np.bincount(labels), kind="stable"):
-        yield [files[index] for index in np.flatnonzero(labels == site)]
+        yield [files[index] for index in np.flatnonzero(labels == site).tolist()]
 
 
 def _map(title: str, files: Sequence[FileSummary], found: dict[Path, list[Finding]]) -> FootprintMap:

@@ -26,7 +26,7 @@ def describe(audit: Audit) -> Part:
             entries.append(Entry("coverage", f"not checked ({number})", "skipped", text))
     if audit.settings_file:
         sections.append(Section("Settings", [Line(f"Read from {audit.settings_file}")]))
-    data = {"not_checked": audit.not_checked, "settings": audit.settings_file}
+    data: dict[str, object] = {"not_checked": audit.not_checked, "settings": audit.settings_file}
     if audit.scan:
         data |= {"ignored": audit.ignored, "baseline": audit.baseline}
     return Part(sections=sections, entries=entries, data=data)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lidaraudit.report.document import Block, Command, Entry, Fields, Line, Part, Section, Table
+from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Part, Section, Table
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin
 from lidaraudit.report.words import counted, how_often, joined, percent, place, rounded
@@ -135,7 +135,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
                 f"{result.epochs:,}{planned}, in {result.seconds:,.1f} s (SPT {result.generation}, "
                 f"{result.batching} batching, seed {result.seed}, {result.device})",
             ),
-            ("In full", f"{counted(result.full_batches, 'batch')} also ran every step on the real tensors"),
+            ("In full", f"{counted(result.full_batches, 'batch')} ran every step on the real tensors"),
             ("Failures", joined(levels)),
         ]
     )
@@ -153,7 +153,7 @@ def _entries(result: ReplayResult) -> Iterator[Entry]:
     for split, tally in _tallies(result).items():
         if not any(cause.split == split for cause in result.causes):
             message = f"{tally.failures:,} of {counted(tally.batches, 'batch')} failed."
-            level = "error" if tally.failures else "passed" if tally.batches else "skipped"
+            level: Level = "error" if tally.failures else "passed" if tally.batches else "skipped"
             yield Entry("replay", f"{SPLIT_NAMES[split]} batches", level, message, fails=tally.failures > 0)
 
 

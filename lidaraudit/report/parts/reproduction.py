@@ -1,6 +1,6 @@
 """A saved case, run again."""
 
-from lidaraudit.report.document import Entry, Fields, Part, Section
+from lidaraudit.report.document import Entry, Fields, Level, Part, Section
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin, step_table
 from lidaraudit.report.words import joined, place
@@ -19,7 +19,7 @@ def describe(audit: Audit) -> Part:
         verdict = [f"The batch fails again: {fault(failure)} {origin(failure)}.", f"SPT {consequence(failure)}."]
         if (failure.outcome, failure.level) != (case.failure.outcome, case.failure.level):
             verdict.append(saved)
-    level = "error" if failure else "passed"
+    level: Level = "error" if failure else "passed"
     return Part(
         verdict,
         [
