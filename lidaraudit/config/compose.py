@@ -24,13 +24,9 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from lidaraudit.config.documents import MAX_NODES, Document, read_document
-from lidaraudit.config.training import SWITCHES
+from lidaraudit.config.training import SWITCHES, WHOLE_CONFIG
 from lidaraudit.errors import AuditError
 
-WHOLE_CONFIG = (
-    "Give SPT's configs folder with your overrides (such as --set experiment=semantic/dales), "
-    "or the .hydra/config.yaml of a run."
-)
 MAX_INCLUDES = 500
 MAX_OVERRIDE_LENGTH = 10_000
 

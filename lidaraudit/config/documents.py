@@ -47,6 +47,8 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
         if isinstance(node, yaml.ScalarNode):
             if len(node.value) > MAX_SCALAR_LENGTH:
                 raise ValueError(f"a value is longer than {MAX_SCALAR_LENGTH:,} characters")
+            if parent is not None and index is None and "\xa0" in node.value:  # The key would be missed in silence.
+                raise ValueError(f"the key on line {node.start_mark.line + 1} holds a non-breaking space")
             self._count(len(node.value) // 100, 0)  # Long text costs as much as several values.
         self._extents[node] = (self.nodes - before, self._deepest - self._depth)
         self._deepest = max(self._deepest, deepest)

@@ -7,11 +7,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lidaraudit.config.compose import WHOLE_CONFIG, compose
+from lidaraudit.config.compose import compose
 from lidaraudit.config.expressions import SettingError
 from lidaraudit.config.interpolation import AbsentError, Key, Tree, UnsetError, dotted
 from lidaraudit.config.signatures import SIGNATURES
-from lidaraudit.config.training import FEATURE_LISTS, LOAD_KEYS, STAGES, SWITCHES, Step, Tiling, TrainingConfig
+from lidaraudit.config.training import (
+    FEATURE_LISTS,
+    LOAD_KEYS,
+    STAGES,
+    SWITCHES,
+    WHOLE_CONFIG,
+    Step,
+    Tiling,
+    TrainingConfig,
+)
 from lidaraudit.config.transforms import whole
 from lidaraudit.errors import AuditError
 

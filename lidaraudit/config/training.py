@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import Any
 
 STAGES = ("train", "val", "test")
+WHOLE_CONFIG = (
+    "Give SPT's configs folder with your overrides (such as --set experiment=semantic/dales), "
+    "or the .hydra/config.yaml of a run."
+)
 
 # Fields that have the name of their datamodule key.
 SWITCHES = ("trainval", "val_on_test", "train_on_val", "mini", "nano")

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -122,17 +122,17 @@ def _val_beside(top: Path) -> Path | None:
 
 
 def _placed(
-    top: Path, listing: Listing, suffixes: Sequence[str], locate: Callable[[Path], Place | None]
+    top: Path, listing: Listing, suffixes: tuple[str, ...], locate: Callable[[Path], Place | None]
 ) -> list[_Placed]:
     placed: list[_Placed] = []
     for folder, names in listing.files.items():
+        if not (names := [name for name in names if name.lower().endswith(suffixes)]):
+            continue
         place = locate(folder)
         below = place.below if place else folder.relative_to(top).parts
         for name in names:
-            stem, _, suffix = name.rpartition(".")
-            if f".{suffix.lower()}" in suffixes:
-                file = DataFile(folder / name, place.split if place else "train", "/".join((*below, stem)))
-                placed.append((file, place))
+            file_id = "/".join((*below, name.rpartition(".")[0]))
+            placed.append((DataFile(folder / name, place.split if place else "train", file_id), place))
     return sorted(placed, key=lambda item: (SPLITS.index(item[0].split), item[0].id))
 
 

@@ -46,7 +46,7 @@ def cloud_place(folder: Path) -> Place | None:
 
 def absolute(path: Path) -> Path:
     """Links are not resolved: val/<hash> is a place of its own, even when it leads to train/<hash>."""
-    return Path(os.path.normpath(path.absolute()))
+    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _parts(folder: Path) -> tuple[str, ...]:
@@ -54,5 +54,7 @@ def _parts(folder: Path) -> tuple[str, ...]:
 
 
 def _ancestor(folder: Path, parts: tuple[str, ...], length: int) -> Path:
-    whole = Path(*parts[:length])
-    return next((parent for parent in folder.parents if absolute(parent) == whole), whole)
+    steps = len(parts) - length
+    if steps <= len(folder.parts) and ".." not in folder.parts:
+        return Path(*folder.parts[:-steps])
+    return Path(*parts[:length])

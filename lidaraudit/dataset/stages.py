@@ -1,6 +1,6 @@
 """The clouds that SPT runs each of its three chains on."""
 
-from lidaraudit.config.training import TrainingConfig
+from lidaraudit.config.training import WHOLE_CONFIG, TrainingConfig
 from lidaraudit.dataset.files import SPLITS, DataFile, Dataset
 from lidaraudit.errors import AuditError
 
@@ -32,6 +32,8 @@ def _refuse_unknown_epochs(dataset: Dataset, config: TrainingConfig) -> None:
             f"{config.source} trains EZ-SP's partition stage, whose clouds have one level and no superpoints: "
             "there is nothing to replay. Give the semantic stage's config and clouds."
         )
+    if "train" not in config.chains:
+        raise AuditError(f"{config.source} has no datamodule.on_device_train_transform to replay. {WHOLE_CONFIG}")
     if config.mini and not dataset.listed:
         raise AuditError(
             f"{config.source} sets datamodule.mini, so SPT trains on a few clouds that only its Python code names. "

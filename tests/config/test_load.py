@@ -138,6 +138,7 @@ def test_a_bad_value_is_one_clear_line(override, message):
         ("", "batch_size is missing"),
         ("- a", "not a config"),
         ("a: 1\nb: [", "line 2: not valid YAML"),
+        ("a: 1\ntrainval\xa0: true", "line 2 holds a non-breaking space"),
         ("a: 1\na: 2", "duplicate key a"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         (b"# caf\xe9\n", "UTF-8"),

@@ -25,7 +25,7 @@ def ids(files):
 
 
 def config(**settings):
-    return TrainingConfig(Path("c.yaml"), **settings)
+    return TrainingConfig(Path("c.yaml"), **{"chains": {"train": ()}, **settings})
 
 
 def stages(path="data", cloud_list=None, **settings):
@@ -217,6 +217,11 @@ def test_a_linked_validation_folder_counts_once():
 def test_an_epoch_that_cannot_be_known_is_refused(tree, setting, message):
     with pytest.raises(AuditError, match=message):
         stages(**{setting: True})
+
+
+def test_a_config_with_no_training_chain_is_refused(tree):
+    with pytest.raises(AuditError, match=r"no datamodule\.on_device_train_transform"):
+        stages(chains={})
 
 
 def test_a_list_is_the_whole_training_set(tree):
