@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
+from lidaraudit.checks.settings import Settings
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding, Severity
 
@@ -18,7 +19,7 @@ SCOPE_TITLES: dict[Scope, str] = {
     "cloud": "Preprocessed clouds",
     "dataset": "The dataset and the config",
 }
-_MODULES: tuple[str, ...] = ()
+_MODULES = ("files", "tiles", "terrain", "values", "clouds", "keys", "collate", "overlap", "dataset")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Check:
     """Markdown paragraphs, of which the first is one line."""
     advice: str
     function: Callable[..., Iterable[Problem]]
-    skip: Callable[[Any], str]
+    together: bool
+    """Whether `function` judges the whole `Survey` at once, rather than one `Scanned` file. It gets `Settings` too."""
+    skip: Callable[[Settings], str]
     """Given the scan's settings, why it cannot run, or an empty string."""
 
     @property
@@ -59,13 +62,19 @@ Function = TypeVar("Function", bound=Callable[..., Iterable[Problem]])
 
 
 def check(
-    scope: Scope, severity: Severity, *, advice: str, skip: Callable[[Any], str] = lambda settings: ""
+    scope: Scope,
+    severity: Severity,
+    *,
+    advice: str,
+    together: bool = False,
+    skip: Callable[[Settings], str] = lambda settings: "",
 ) -> Callable[[Function], Function]:
     """Register a check under its function's name, with hyphens for underscores."""
 
     def register(function: Function) -> Function:
         name = function.__name__.replace("_", "-")
-        _CHECKS[name] = Check(name, severity, scope, inspect.getdoc(function) or "", advice, function, skip)
+        text, whole = inspect.getdoc(function) or "", together or scope == "dataset"
+        _CHECKS[name] = Check(name, severity, scope, text, advice, function, whole, skip)
         return function
 
     return register

@@ -14,20 +14,23 @@ class Thresholds:
     """A group cut off from the rest is an island when it has at most this share of the points."""
     ground_deviation: float = 5.0
     """Metres by which the terrain may leave its best plane."""
-    sparse_share: float = 0.5
-    """The share of points that may lack a neighbour within the search radius."""
+    neighbour_share: float = 1.0
+    """The share of its `knn` neighbours that a typical point must have within `knn_r`."""
     void_share: float = 0.95
     intensity_factor: float = 2.0
     """How many times `max_intensity` counts as far beyond it."""
     saturated_share: float = 0.01
     """The share of points that may lie that far beyond it."""
     duplicate_share: float = 0.2
+    min_first_shrink: float = 3.0
+    """The least ratio of level 0's nodes to level 1's."""
+    max_first_shrink: float = 500.0
     min_shrink: float = 1.5
-    """The least ratio of nodes between one level and the next."""
-    max_shrink: float = 1000.0
+    """The least ratio of nodes between a higher level and the next."""
+    max_shrink: float = 50.0
     overlap_share: float = 0.05
     """The share of a tile's ground that may also be in another split."""
-    rare_class_share: float = 1e-5
+    rare_class_share: float = 1e-4
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -35,6 +38,6 @@ class Thresholds:
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= most:
                 wanted = "from 0 to 1" if most == 1 else "of 0 or more"
                 raise AuditError(f"The threshold {field.name} must be a number {wanted}, not {value!r}.")
-        for low, high in (("min_points", "max_points"), ("min_shrink", "max_shrink")):
+        for low, high in ((f"min_{name}", f"max_{name}") for name in ("points", "first_shrink", "shrink")):
             if getattr(self, low) > getattr(self, high):
                 raise AuditError(f"{low} ({getattr(self, low):,}) is above {high} ({getattr(self, high):,}).")

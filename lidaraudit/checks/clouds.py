@@ -1,0 +1,135 @@
+"""Checks of one preprocessed cloud."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from lidaraudit.checks.facts import KeyFault
+from lidaraudit.checks.registry import Problem, check
+from lidaraudit.checks.settings import Settings, needs
+from lidaraudit.checks.survey import Cloud
+from lidaraudit.checks.terrain import NEEDS_CROP
+from lidaraudit.checks.wording import counted, island_problem, levels_named, place_of
+
+_REMAKE = "Delete the cloud, so that SPT makes it again."
+
+
+def _as_one(faults: Sequence[KeyFault]) -> Iterator[Problem]:
+    """One bad value spreads to the levels above it, so a cloud's faults of one kind make one finding."""
+    if faults:
+        place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(fault.key for fault in faults))
+        yield Problem(" ".join(f"Level {fault.level}: {fault.message}" for fault in faults), place)
+
+
+@check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
+def edgeless_level(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """A level from 1 up has no edges, or fewer than 2 nodes.
+
+    When no other cloud of the batch gives that level an edge, training stops with
+    `TypeError: 'NoneType' object is not subscriptable`, even if the model does not use the level.
+    """
+    nodes, edges = cloud.facts.nodes, cloud.facts.edges
+    if bare := [level for level in edges if nodes[level] < 2 or not edges[level]]:
+        seen = (f"level {n} has {counted(nodes[n], 'node')} and {counted(edges[n] or 0, 'edge')}" for n in bare)
+        yield Problem(f"Each level needs 2 nodes and an edge, but {'; '.join(seen)}.", place_of(bare, ["edge_index"]))
+
+
+@check("cloud", "error", advice=_REMAKE)
+def broken_hierarchy(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """`super_index` and `sub` are absent, out of range or at odds, or leave a parent childless.
+
+    So is a level whose labels or features do not have one row for each node. Selecting nodes then raises an index
+    error, or gives them each other's values without a word.
+    """
+    return _as_one(cloud.facts.hierarchy_faults)
+
+
+@check("cloud", "error", advice=_REMAKE)
+def bad_edges(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """Edges have ends out of range, loops or repeated pairs, or `edge_attr` has another length.
+
+    `OnTheFlyHorizontalEdgeFeatures` asserts that each pair of nodes appears once, in one direction.
+    """
+    return _as_one(cloud.facts.edge_faults)
+
+
+@check("cloud", "error", advice="Scale the feature, or save it as float32, and preprocess the tile again.")
+def non_finite(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """An array holds NaN or infinity.
+
+    One such value makes the loss NaN. SPT saves features as `float16`, where anything above 65,504 becomes infinite.
+    """
+    return _as_one(cloud.facts.non_finite)
+
+
+@check(
+    "cloud",
+    "error",
+    advice="Correct num_classes, or delete the cloud so that SPT makes it again.",
+    skip=needs(lambda settings: settings.config and settings.config.num_classes, "the config has no num_classes"),
+)
+def label_width(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """Label histograms do not have `num_classes + 1` columns.
+
+    The last column is void. With another width the loss raises an error, or takes a real class for void.
+    """
+    classes = settings.num_classes or 0
+    if wrong := {level: width for level, width in cloud.facts.label_widths.items() if width != classes + 1}:
+        widths = " or ".join(map(str, sorted(set(wrong.values()))))
+        message = f"Labels at {levels_named(wrong)} have {widths} columns; num_classes={classes} needs {classes + 1}."
+        yield Problem(message, place_of(wrong, ["y"]))
+
+
+@check(
+    "cloud",
+    "warning",
+    advice="`lidaraudit risk` gives the chance of a crash, and `lidaraudit fix` repairs the cloud.",
+    skip=NEEDS_CROP,
+)
+def isolated_superpoints(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """A small group of level-1 superpoints lies farther than the crop radius from the rest.
+
+    This is `isolated-island` on the positions that crops are drawn from. A crop that is centred there can have no edge.
+    """
+    if cloud.facts.islands and settings.probe.crop:
+        yield island_problem([cloud.facts.islands], settings.probe.crop, "superpoint")
+
+
+@check("cloud", "warning", advice="Tune pcp_regularization and pcp_cutoff: higher values give fewer, larger nodes.")
+def poor_partition(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """A level barely shrinks, or collapses.
+
+    SPT's author aims at 30 to 50 times fewer nodes from level 0 to 1, and 3 to 10 times after that. The limits are
+    wider: `min_first_shrink` and `max_first_shrink` for the first step, `min_shrink` and `max_shrink` for the others.
+    """
+    limits, nodes, poor = settings.thresholds, cloud.facts.nodes, {}
+    for below, level in pairwise(nodes):
+        first = limits.min_first_shrink, limits.max_first_shrink
+        least, most = (limits.min_shrink, limits.max_shrink) if below else first
+        if nodes[level] > 1 and not least <= nodes[below] / nodes[level] <= most:
+            poor[level] = (
+                f"Level {level} has {nodes[level]:,} nodes for the {nodes[below]:,} of level {below}, a ratio of "
+                f"{nodes[below] / nodes[level]:,.1f}; it should be from {least:g} to {most:g}."
+            )
+    if poor:
+        yield Problem(" ".join(poor.values()), levels_named(poor))
+
+
+@check(
+    "cloud",
+    "warning",
+    advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
+    skip=needs(lambda settings: settings.probe.voxel, "the config has no voxel size"),
+)
+def coarse_positions(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """Positions were rounded to `float32` more coarsely than the voxel size.
+
+    At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. The check finds
+    positions that are stored so large, and those that were rounded before the offset was taken away. Without a config,
+    the voxel size is 0.1 m.
+    """
+    if cloud.facts.rounding:
+        axis, step = cloud.facts.rounding
+        yield Problem(
+            f"Positions along {axis} come in steps of {step:g} m; voxels are {settings.probe.voxel:g} m.",
+            place_of([min(cloud.facts.nodes)], ["pos"]),
+        )

@@ -1,0 +1,54 @@
+"""The check that clouds can be batched together."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lidaraudit.checks.keys import loads
+from lidaraudit.checks.outline import Difference, differences
+from lidaraudit.checks.registry import Problem, check
+from lidaraudit.checks.settings import Settings
+from lidaraudit.checks.survey import Cloud, Survey
+from lidaraudit.checks.wording import keys_in, place_of
+
+_SAME_FAULT = ("missing-key", "label-width", "broken-hierarchy", "bad-edges")
+
+
+@check("dataset", "error", advice="Delete the cloud, so that SPT makes it again with today's settings.")
+def collate_mismatch(survey: Survey, settings: Settings) -> Iterator[Problem]:
+    """Clouds cannot be batched together.
+
+    They differ in layout, in levels, or in the presence, row shape or kind of dtype of a key that SPT loads. Each
+    cloud in the minority gets the finding, with every key path that differs. Widths of integers and floats differ by
+    design. Keys are compared among the clouds that share batches, so test clouds need no labels. Layouts and levels
+    are compared across all splits.
+    """
+    config, clouds = settings.config, survey.clouds
+    merged = {"val": "train"} if config and config.trainval else {}
+    groups: dict[str, list[Cloud]] = defaultdict(list)
+    for cloud in clouds:
+        if not cloud.linked:
+            groups[merged.get(cloud.split, cloud.split)].append(cloud)
+
+    def compare(members: list[Cloud]) -> list[tuple[Cloud, Difference]]:
+        found = differences([cloud.facts.outline for cloud in members], lambda level, key: loads(config, level, key))
+        return [(members[difference.cloud], difference) for difference in found]
+
+    found = [pair for pair in compare([cloud for cloud in clouds if not cloud.linked]) if pair[1].level is None]
+    odd = {cloud.path for cloud, _ in found}
+    for members in groups.values():
+        found += compare([cloud for cloud in members if cloud.path not in odd])
+
+    explained = defaultdict(set)
+    for finding in survey.findings:
+        if finding.check in _SAME_FAULT:
+            explained[finding.path].update(keys_in(finding.place) or ["levels"])
+    by_path = defaultdict(list)
+    for cloud, difference in found:
+        if difference.key not in explained[cloud.path]:
+            by_path[cloud.path].append(difference)
+    for path, own in by_path.items():
+        yield Problem(
+            f"It cannot be batched with the others: {'; '.join(difference.message for difference in own)}.",
+            own[0].key if own[0].level is None else place_of([own[0].level], [own[0].key]),
+            path=path,
+        )

@@ -1,0 +1,156 @@
+"""What is measured in each file. Workers send it back, the cache keeps it, and the checks judge it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+
+from lidaraudit.formats.crs import Crs
+from lidaraudit.results.replay import Point
+from lidaraudit.results.scan import Footprint
+
+FEWEST_POINTS = 3  # a plane needs three
+COVER = 16  # cells along each side of a cover
+ALL_CELLS = 2 ** (COVER * COVER) - 1
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Cover:
+    """The ground that a file has points on."""
+
+    footprint: Footprint
+    cells: int = ALL_CELLS
+    """Bit `x * COVER + y` is set where that cell of the footprint has any."""
+
+    @classmethod
+    def of(cls, footprint: Footprint, table: Iterable[Iterable[bool]]) -> "Cover":
+        return cls(footprint, sum(1 << bit for bit, filled in enumerate(chain.from_iterable(table)) if filled))
+
+    @property
+    def area(self) -> float:
+        x0, y0, x1, y1 = self.footprint
+        return (x1 - x0) * (y1 - y0) * self.cells.bit_count() / COVER**2
+
+    def holds(self, x: float, y: float) -> bool:
+        """Whether it has points round a place that is inside its footprint."""
+        x0, y0, x1, y1 = self.footprint
+        return bool(self.cells >> int((x - x0) / (x1 - x0) * COVER) * COVER + int((y - y0) / (y1 - y0) * COVER) & 1)
+
+
+@dataclass(frozen=True)
+class Island:
+    size: int
+    place: Point
+
+
+@dataclass(frozen=True)
+class Islands:
+    groups: int
+    size: int
+    largest: tuple[Island, ...]
+
+
+@dataclass(frozen=True)
+class GroundFit:
+    candidates: int
+    lowest: Point
+
+
+@dataclass(frozen=True)
+class Part:
+    """A sub-tile, or the whole tile when it is not cut. Lengths are in metres."""
+
+    name: str
+    """SPT's suffix for it, such as "TILE_1-2_OF_3-3". Empty for a whole tile."""
+    points: int
+    area: float = 0.0
+    """Of the columns that hold points. Zero when its shape was not measured."""
+    local_density: float = 0.0
+    """The density round its median point."""
+    islands: Islands | None = None
+    failed_fit: GroundFit | None = None
+    relief: float = 0.0
+    relief_place: Point | None = None
+
+
+@dataclass(frozen=True)
+class TileFacts:
+    points: int
+    crs: Crs
+    point_format: int
+    header_faults: tuple[str, ...]
+    dimensions: frozenset[str]
+    """Which of "intensity" and "rgb" the file has."""
+    classes: dict[int, int] = field(default_factory=dict)
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest value of each of those dimensions that was decoded."""
+    constant: frozenset[str] = frozenset()
+    saturated: int = 0
+    duplicates: int | None = None
+    """None when there are plainly too few to matter."""
+    cover: Cover | None = None
+    content: tuple[float, ...] = ()
+    """Equal for two files with the same points, in any order or encoding."""
+    looks_like_degrees: bool = False
+    parts: tuple[Part, ...] = ()
+    """Empty when the tile has too few points, or is in degrees."""
+    unmeasured: str = ""
+    """Why some checks of its shape could not run."""
+
+    @property
+    def density(self) -> float | None:
+        area = sum(part.area for part in self.parts)
+        return sum(part.points for part in self.parts if part.area) / area if area else None
+
+
+@dataclass(frozen=True)
+class KeyFault:
+    level: int
+    key: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What decides whether a cloud can be batched with others."""
+
+    layout: str
+    keys: dict[int, dict[str, str]]
+    """By level and key, the kind of value and the shape of one row, in words."""
+
+
+@dataclass(frozen=True)
+class CloudFacts:
+    outline: Outline
+    nodes: dict[int, int]
+    edges: dict[int, int | None]
+    """From level 1 up. None where there is no edge list."""
+    hierarchy_faults: tuple[KeyFault, ...]
+    edge_faults: tuple[KeyFault, ...]
+    non_finite: tuple[KeyFault, ...]
+    label_widths: dict[int, int]
+    classes: dict[int, int]
+    content: tuple[float, ...]
+    cover: Cover | None = None
+    """None when the cloud does not store where it is."""
+    density: float | None = None
+    islands: Islands | None = None
+    rounding: tuple[str, float] | None = None
+    """The axis along which positions are most coarsely rounded, and the step."""
+    unmeasured: str = ""
+
+    @property
+    def void(self) -> int:
+        """The last column of the labels that `classes` counts."""
+        return self.label_widths[max(self.label_widths)] - 1
+
+    @property
+    def generation(self) -> int:
+        return int(self.outline.layout[0])
+
+
+Facts = TileFacts | CloudFacts | Unreadable

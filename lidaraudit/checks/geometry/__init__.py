@@ -1,0 +1,1 @@
+"""Spatial measurements over every point of a tile, in bounded memory."""

@@ -1,0 +1,138 @@
+"""Groups of points that no chain of steps within a radius joins to the main body.
+
+Touching cells are joined first, which settles most tiles. Points are measured only where cells leave a doubt.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from lidaraudit.checks.facts import Island, Islands
+from lidaraudit.checks.geometry.cells import Cells
+from lidaraudit.checks.geometry.points import Points
+
+MAX_DOUBTFUL_POINTS = 3_000_000  # beyond this they are thinned, which can only report more islands
+ISLANDS_KEPT = 5
+
+
+def find_islands(
+    points: Points, radius: float, *, flat: bool, largest_share: float, fine: Cells | None = None
+) -> Islands | None:
+    """With `flat`, distances are in XY alone. `fine` are cells of these points, reused when they are small enough."""
+    axes = 2 if flat else 3
+    side = radius / (2 * math.sqrt(axes))  # any two points of touching cells are then within the radius
+    if fine and fine.grid.metres.max() <= side:
+        cells = fine.stacked(fine.grid.shape[2] if flat else int(side / fine.grid.metres[2]))
+    else:
+        cells = Cells.of(points, (side, side, math.inf if flat else side))
+    labels = _join(np.arange(len(cells.keys)), *_touching(cells))
+    if labels.any():
+        labels = _join_within(cells, labels, radius, axes)
+    sizes = np.bincount(labels, cells.counts).astype(np.int64)
+    groups = np.argsort(-sizes, kind="stable")[1:]
+    groups = groups[(sizes[groups] > 0) & (sizes[groups] <= largest_share * points.count)]
+    if not len(groups):
+        return None
+    largest = groups[:ISLANDS_KEPT]
+    xyz, cell = _points_in(cells, np.isin(labels, largest))
+    islands = []
+    for group in largest:
+        members = xyz[:, labels[cell] == group]
+        if members.size:
+            central = (((members - members.mean(axis=1)[:, None]) * points.step[:, None]) ** 2).sum(axis=0).argmin()
+            islands.append(Island(int(sizes[group]), points.world(members[:, central])))
+    return Islands(len(groups), int(sizes[groups].sum()), tuple(islands))
+
+
+def _touching(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    # One spare cell along each axis keeps a step from wrapping round into the next row.
+    _, ny, nz = cells.grid.shape
+    strides = np.array([(ny + 1) * (nz + 1), nz + 1, 1])
+    keys = strides @ cells.index
+    firsts, seconds = [], []
+    for step in itertools.product((0, 1), (-1, 0, 1), (-1, 0, 1) if nz > 1 else (0,)):
+        if step > (0, 0, 0):
+            wanted = keys + strides @ step
+            found = np.searchsorted(keys, wanted)
+            firsts.append(np.flatnonzero(keys.take(found, mode="clip") == wanted).astype(np.int32))
+            seconds.append(found[firsts[-1]].astype(np.int32))
+    return np.concatenate(firsts), np.concatenate(seconds)
+
+
+def _join(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Merge the groups of each pair of cells. A group's label is its lowest cell.
+
+    scipy's `connected_components` does this too, but importing it takes longer than scanning most tiles.
+    """
+    labels = labels.astype(np.int32)
+    while True:
+        first, second = labels[first], labels[second]
+        apart = first != second
+        if not apart.any():
+            return labels
+        first, second = first[apart], second[apart]
+        np.minimum.at(labels, np.maximum(first, second), np.minimum(first, second))
+        while ((roots := labels[labels]) != labels).any():
+            labels = roots
+
+
+def _join_within(cells: Cells, labels: np.ndarray, radius: float, axes: int) -> np.ndarray:
+    metres, every = cells.grid.metres[:axes], np.arange(len(labels))
+    centres, diagonal = cells.index[:axes].T * metres, float(np.linalg.norm(metres))
+    labels = _join_near(labels, centres, every, radius - diagonal)
+    doubtful = np.zeros(len(labels), bool)
+    for near, _ in _foreign_neighbours(centres, labels, radius + diagonal, both_ways=True):
+        doubtful[near] = True
+    if not doubtful.any():
+        return labels
+    points = cells.grid.points
+    xyz, cell = _points_in(cells, doubtful)
+    return _join_near(labels, (xyz[:axes].T - points.low[:axes]) * points.step[:axes], cell, radius)
+
+
+def _join_near(labels: np.ndarray, places: np.ndarray, cell: np.ndarray, reach: float) -> np.ndarray:
+    """Merge groups until no two have places within `reach`. `cell` is the cell of each place."""
+    while reach > 0 and (pairs := list(_foreign_neighbours(places, labels[cell], reach))):
+        first, second = np.concatenate(pairs, axis=1)
+        labels = _join(labels, cell[first], cell[second])
+    return labels
+
+
+def _foreign_neighbours(
+    places: np.ndarray, groups: np.ndarray, reach: float, *, both_ways: bool = False
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pairs of places within `reach` that are in different groups: at least one, if there are any.
+
+    Any two groups differ in some bit of their rank, so one search for each bit covers every pair of groups.
+    """
+    from scipy.spatial import cKDTree
+
+    sizes = np.bincount(groups)
+    ranks = np.argsort(np.argsort(-sizes, kind="stable"))[groups]
+    for bit in range(int(ranks.max()).bit_length()):
+        marked = (ranks >> bit & 1).astype(bool)
+        few, many = sorted((np.flatnonzero(marked), np.flatnonzero(~marked)), key=len)
+        for targets, sources in ((few, many), (many, few))[: 1 + both_ways]:
+            tree = cKDTree(places[targets], balanced_tree=False)
+            distances, nearest = tree.query(places[sources], distance_upper_bound=np.nextafter(reach, math.inf))
+            if (found := np.isfinite(distances)).any():
+                yield sources[found], targets[nearest[found]]
+
+
+def _points_in(cells: Cells, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The points of the chosen cells, and the cell of each."""
+    grid, numbers = cells.grid, np.flatnonzero(chosen)
+    keys, corners = cells.keys[numbers], cells.index[:, numbers].T * grid.size + grid.points.low
+    low, high = corners.min(axis=0), corners.max(axis=0) + grid.size
+    stride = math.ceil(cells.counts[numbers].sum() / MAX_DOUBTFUL_POINTS)
+    found, owners = [], []
+    for block in grid.points.blocks:
+        if (block.high >= low).all() and (block.low <= high).all():
+            xyz = block.load()
+            theirs = grid.keys(xyz)
+            inside = np.flatnonzero(np.isin(theirs, keys.astype(theirs.dtype)))[::stride]
+            found.append(xyz[:, inside])
+            owners.append(numbers[np.searchsorted(keys, theirs[inside])])
+    return np.concatenate(found, axis=1), np.concatenate(owners)

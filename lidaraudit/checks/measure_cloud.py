@@ -1,0 +1,181 @@
+"""Measure all that the checks ask about a cloud."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from lidaraudit.checks.facts import COVER, CloudFacts, Cover, KeyFault, Outline
+from lidaraudit.checks.geometry.cells import TooScatteredError
+from lidaraudit.checks.geometry.islands import find_islands
+from lidaraudit.checks.geometry.points import Points
+from lidaraudit.checks.settings import Probe
+from lidaraudit.formats.cloud import Children, Cloud, Histogram, Ragged
+from lidaraudit.formats.faults import edge_faults, hierarchy_faults
+
+_KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
+_PER_NODE = re.compile(
+    r"y|obj|node_size|(log_|mean_|std_)?(pos_room|rgb|hsv|lab|density|linearity|planarity|scattering|verticality"
+    r"|normal|length|surface|volume|curvature|elevation|size|intensity)"
+)
+_FARTHEST = 1e12  # metres; no place can be told from positions beyond this
+_COVER_POINTS = 20_000
+
+
+def outline(cloud: Cloud) -> Outline:
+    """The description that `outline.differences` compares."""
+    keys = {
+        number: {key: _describe(key, value) for key, value in level.items()} for number, level in cloud.levels.items()
+    }
+    for number, level in keys.items():
+        if not _edge_count(cloud, number):  # an empty array's type says nothing
+            level.pop("edge_index", None)
+    return Outline(cloud.layout.value, keys)
+
+
+def _describe(key: str, value: np.ndarray | Ragged) -> str:
+    if isinstance(value, Histogram):
+        return f"{_KINDS[value.values[1].dtype.kind]} of shape (n, {value.width})"
+    if isinstance(value, Ragged):
+        return "lists of children" if isinstance(value, Children) else "lists of instances"
+    sides = [str(length) for length in value.shape]
+    if sides and key != "pos_offset":
+        sides[-1 if "index" in key else 0] = "n"
+    return f"{_KINDS[value.dtype.kind]} of shape ({', '.join(sides)})"
+
+
+def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
+    widths = {number: width for number in cloud.levels if (width := _label_width(cloud, number)) is not None}
+    lowest = min(cloud.levels)
+    first = 1 if 1 in cloud.levels else lowest
+    offset = cloud.array(0, "pos_offset")
+    placed = offset is not None and offset.size == 3
+    offset = cloud.offset if placed else np.zeros(3)
+    facts = CloudFacts(
+        outline=outline(cloud),
+        nodes=cloud.counts,
+        edges={number: _edge_count(cloud, number) for number in cloud.levels if number},
+        hierarchy_faults=(*(KeyFault(*astuple(fault)) for fault in hierarchy_faults(cloud)), *_row_faults(cloud)),
+        edge_faults=tuple(KeyFault(*astuple(fault)) for fault in edge_faults(cloud)),
+        non_finite=tuple(_non_finite(cloud)),
+        label_widths=widths,
+        classes=_classes(cloud, max(widths)) if widths else {},
+        content=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
+    )
+    if not cloud.counts[lowest] or not cloud.counts[first]:
+        return facts
+    pos = cloud.pos(lowest)
+    low, high = _bounds(pos)
+    if not np.abs([low, high, *_bounds(cloud.pos(first)), offset]).max() < _FARTHEST:
+        return replace(facts, unmeasured="the positions are not finite, or are out of all range")
+    cover = _cover(pos, low, high, offset)
+    facts = replace(
+        facts,
+        # Without an offset, positions near zero are local ones.
+        cover=cover if placed or np.abs(low[:2]).max() > 10 * (high - low).max() else None,
+        density=len(pos) / cover.area if cover.area else None,
+        rounding=_rounding(pos, np.maximum(-low, high), offset if placed else None, probe.voxel),
+    )
+    if first != 1 or not probe.crop:
+        return facts
+    try:
+        points = Points.from_metres(cloud.pos(1), offset)
+        islands = find_islands(points, probe.crop.radius, flat=probe.crop.flat, largest_share=probe.island_share)
+    except TooScatteredError:
+        return replace(facts, unmeasured="the superpoints are too widely scattered")
+    return replace(facts, islands=islands)
+
+
+def _edge_count(cloud: Cloud, level: int) -> int | None:
+    edges = cloud.array(level, "edge_index")
+    return None if edges is None else edges.size // 2
+
+
+def _label_width(cloud: Cloud, level: int) -> int | None:
+    """None where there are no histograms. Level 0 may have one plain label for each point."""
+    labels = cloud.levels[level].get("y")
+    if isinstance(labels, Histogram):
+        return labels.width
+    if isinstance(labels, np.ndarray) and (labels.ndim == 2 or level):
+        return labels.shape[1] if labels.ndim == 2 else 1
+    return None
+
+
+def _classes(cloud: Cloud, level: int) -> dict[int, int]:
+    labels = cloud.array(level, "y")
+    totals = labels.sum(axis=0, dtype=np.float64).tolist() if labels is not None and labels.ndim == 2 else []
+    return {label: int(count) for label, count in enumerate(totals) if 0 < count < np.inf}
+
+
+def _row_faults(cloud: Cloud) -> Iterator[KeyFault]:
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            rows = len(value) if isinstance(value, Ragged) or value.ndim else 1
+            per_node = _PER_NODE.fullmatch(key) or (key, number) == ("sub", 0)
+            if per_node and rows != cloud.counts[number]:
+                yield KeyFault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
+
+
+def _non_finite(cloud: Cloud) -> Iterator[KeyFault]:
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            for array in value.values if isinstance(value, Ragged) else (value,):
+                if array.dtype.kind == "f" and not _all_finite(array):
+                    nans, infinities = np.count_nonzero(np.isnan(array)), np.count_nonzero(np.isinf(array))
+                    hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
+                    message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
+                    yield KeyFault(number, key, message)
+
+
+def _all_finite(array: np.ndarray) -> bool:
+    if array.dtype != np.float16 or not array.size:
+        return bool(np.isfinite(array).all())
+    # numpy is slow on float16. Its NaNs and infinities are the highest bit patterns of each sign.
+    return bool(array.view(np.int16).max() < 0x7C00 and array.view(np.uint16).max() < 0xFC00)
+
+
+def _bounds(pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Reducing rows of three is slow, so they are first folded into long rows."""
+    whole = len(pos) // 512 * 512
+    folded = pos[:whole].reshape(-1, 512 * 3)
+    few = np.concatenate([pos[whole:], *(f(axis=0).reshape(-1, 3) for f in (folded.min, folded.max) if whole)])
+    return few.min(axis=0).astype(np.float64), few.max(axis=0).astype(np.float64)
+
+
+def _cover(pos: np.ndarray, low: np.ndarray, high: np.ndarray, offset: np.ndarray) -> Cover:
+    """Evenly spaced points are enough to draw so coarse a map."""
+    xy = pos[:: len(pos) // _COVER_POINTS + 1, :2].T.astype(np.float64, order="C")
+    x, y = (
+        ((xy - low[:2, None]) * (COVER / np.maximum(high - low, 1e-9))[:2, None]).astype(np.int64).clip(max=COVER - 1)
+    )
+    table = np.zeros((COVER, COVER), bool)
+    table[x, y] = True
+    x0, y0, x1, y1 = np.concatenate([(low + offset)[:2], (high + offset)[:2]]).tolist()
+    return Cover.of((x0, y0, x1, y1), table.tolist())
+
+
+def _rounding(pos: np.ndarray, reach: np.ndarray, offset: np.ndarray | None, voxel: float) -> tuple[str, float] | None:
+    if not voxel or pos.dtype.kind != "f":
+        return None
+    found = []
+    for axis, name in enumerate("XYZ"):
+        step = float(np.spacing(pos.dtype.type(reach[axis])))
+        if step <= voxel:
+            # Positions that were cast before the offset was taken away are small, but lie on the lattice of large ones.
+            step = 2.0 ** np.floor(np.log2(voxel) + 1)
+            if offset is not None and np.spacing(np.float32(abs(offset[axis]) + reach[axis])) < step:
+                continue
+            values = pos[:, axis]
+            if not (_on_lattice(values[:100], step) and _on_lattice(values, step) and np.ptp(values) > 4 * step):
+                continue
+            while _on_lattice(values, 2 * step) and 2 * step < reach[axis]:
+                step *= 2
+        found.append((float(step), name))
+    return max(found)[::-1] if found else None
+
+
+def _on_lattice(values: np.ndarray, step: float) -> bool:
+    steps = (values.astype(np.float64) - float(values[0])) / step
+    return bool(np.abs(steps - np.rint(steps)).max() < 0.01)

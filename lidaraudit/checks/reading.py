@@ -1,0 +1,90 @@
+"""Get the facts of every file, from the cache or from a worker."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lidaraudit.checks.cache import FactsCache, Stamp, stamp
+from lidaraudit.checks.facts import Facts, Unreadable
+from lidaraudit.checks.options import CloudHook
+from lidaraudit.checks.settings import Probe, Settings
+from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.results.scan import Kind
+from lidaraudit.workers import run_tasks
+
+PATIENCE = 60.0  # seconds for any file
+SLOWEST_READ = 1e6  # bytes a second, on top of that
+
+
+@dataclass(frozen=True)
+class Task:
+    path: Path
+    kind: Kind
+
+
+@dataclass(frozen=True)
+class Reading:
+    facts: Facts
+    stamp: Stamp = ()
+    extra: Any = None
+    """What the hook's function gave."""
+    cached: bool = False
+
+
+def read_all(
+    tasks: Sequence[Task], settings: Settings, also: CloudHook | None
+) -> Generator[tuple[Task, Reading], None, None]:
+    """In any order. A failure is never cached, as it may be the machine's and not the file's."""
+    cache = FactsCache(settings.probe) if settings.options.cache else None
+    sizes = {}
+    for task in tasks:
+        now = stamp(task.path)
+        if cache and not (also and task.kind == "cloud") and (facts := cache.load(task.path, now)):
+            yield task, Reading(facts, cached=True)
+        else:
+            sizes[task] = now[0] if now else 0
+    results = run_tasks(
+        partial(read, settings.probe, also.function if also else None),
+        sorted(sizes, key=lambda task: -sizes[task]),  # so that no worker is left with a large file at the end
+        workers=settings.options.workers,
+        timeout=lambda task: PATIENCE + sizes[task] / SLOWEST_READ,
+    )
+    with closing(results):
+        for task, result in results:
+            if isinstance(result, UnreadableError):
+                result = Reading(Unreadable(str(result)), extra=result)
+            elif cache and not isinstance(result.facts, Unreadable):
+                cache.save(task.path, result.stamp, result.facts)
+            yield task, result
+
+
+def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading:
+    """Runs in a worker, which imports only the libraries that its kind of file needs."""
+    before, extra = stamp(task.path), None
+    facts: Facts
+    try:
+        if task.kind == "tile":
+            from lidaraudit.checks.measure_tile import measure_tile
+
+            facts = measure_tile(task.path, probe)
+        else:
+            from lidaraudit.checks.measure_cloud import measure_cloud
+            from lidaraudit.formats.hdf5 import read_cloud
+
+            cloud = read_cloud(task.path)
+            facts = measure_cloud(cloud, probe)
+    except (UnreadableError, AuditError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # one odd file must not end the run, and must not pass
+        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error
+    if stamp(task.path) != before:
+        raise UnreadableError("it changed while it was being read")
+    if hook and task.kind == "cloud":
+        try:
+            extra = hook(cloud)
+        except UnreadableError as error:
+            extra = error
+    return Reading(facts, before, extra)
