@@ -87,6 +87,8 @@ class Policy:
 
     def _in_dataset(self, path: Path) -> Path:
         """The path below the dataset's folder. A file outside it, such as the config, goes by its name."""
+        if path == Path():  # The dataset as a whole, when it has no root folder.
+            return path
         whole = _absolute(path)
         anchor = next((folder for folder in (*reversed(whole.parents), whole) if folder in self._anchors), whole.parent)
         return whole.relative_to(anchor)
@@ -96,7 +98,7 @@ class Policy:
         if not patterns:
             return False
         whole = _absolute(finding.path)
-        spellings = (self._in_dataset(whole), Path(whole.name), Path(os.path.relpath(whole, self._home)), whole)
+        spellings = (self._in_dataset(finding.path), Path(whole.name), Path(os.path.relpath(whole, self._home)), whole)
         return any(_matches(path.as_posix(), pattern) for pattern in patterns for path in spellings)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.options import CloudHook
-from lidaraudit.checks.registry import choose_checks
+from lidaraudit.checks.registry import all_checks, choose_checks
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
 from lidaraudit.replay.options import ReplayOptions
@@ -20,7 +20,12 @@ if TYPE_CHECKING:
 
 def run_scan(job: Job, progress: Progress, *, update_baseline: bool) -> Audit:
     policy = Policy(job, update_baseline=update_baseline)
-    return policy.judge(_scan(job, progress))
+    audit = policy.judge(_scan(job, progress))
+    if job.command == "gate":
+        return _leaving_out(audit, "No batch was replayed, because of --scan-only.")
+    if job.dataset.clouds:
+        return _leaving_out(audit, "No batch was replayed, so training may still crash. `lidaraudit gate` does both.")
+    return audit
 
 
 def run_replay(job: Job, progress: Progress, command_line: Sequence[str]) -> Audit:
@@ -32,8 +37,7 @@ def run_replay(job: Job, progress: Progress, command_line: Sequence[str]) -> Aud
 
 def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, update_baseline: bool) -> Audit:
     if job.settings.get("scan_only"):
-        audit = run_scan(job, progress, update_baseline=update_baseline)
-        return _leaving_out(audit, "No batch was replayed, because of --scan-only.")
+        return run_scan(job, progress, update_baseline=update_baseline)
     from lidaraudit.replay.store import SkeletonStore
 
     config, options = job.needed_config(), job.replay_options(command_line)
@@ -67,7 +71,12 @@ def _scan(job: Job, progress: Progress, hook: CloudHook | None = None) -> Audit:
     options = job.scan_options()
     checks = tuple(check.name for check in choose_checks(options.select, options.ignore))
     result = scan_dataset(job.dataset, job.config, options, progress, hook)
-    skipped = [f"The check {each.check} was skipped: {each.reason}." for each in result.skipped]
+    reasons: dict[str, list[str]] = {}
+    for each in result.skipped:
+        reasons.setdefault(each.reason, []).append(each.check)
+    skipped = [f"Skipped {', '.join(names)}: {reason}." for reason, names in reasons.items()]
+    if off := [check.name for check in all_checks() if check.name not in checks]:
+        skipped.append(f"Switched off: {', '.join(off)}.")
     audit = replace(job.audit(), scan=result, checks=checks, interrupted=bool(result.stopped))
     return _leaving_out(audit, *skipped, *result.not_checked)
 

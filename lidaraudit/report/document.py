@@ -21,6 +21,14 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class Note:
+    """What there is to say about one thing, such as a file."""
+
+    subject: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Fields:
     """Labelled values. Those that are empty are not shown."""
 
@@ -41,7 +49,7 @@ class Command:
     words: Sequence[str | Path]
 
 
-Block = Line | Bullets | Fields | Table | Command
+Block = Line | Bullets | Note | Fields | Table | Command
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from lidaraudit.report.compose import Report
-from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Table
+from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Note, Table
 from lidaraudit.report.words import printable, shell
 from lidaraudit.results.audit import Status
 
@@ -41,6 +41,8 @@ def _block(block: Block) -> Iterator[str]:
             yield _escape(text)
         case Bullets(items):
             yield from (f"- {_escape(item)}" for item in items)
+        case Note(subject, text):
+            yield f"- {_escape(subject)}: {_escape(text)}"
         case Fields(pairs):
             yield from (f"- **{_escape(label)}:** {_escape(value)}" for label, value in pairs if value)
         case Table(head, rows, labels):

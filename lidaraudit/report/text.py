@@ -9,7 +9,7 @@ import click
 from rich.cells import cell_len
 
 from lidaraudit.report.compose import Report
-from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Section, Table
+from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Note, Section, Table
 from lidaraudit.report.words import inert, printable, shell
 
 _INDENT = "  "
@@ -53,6 +53,9 @@ class Terminal:
             case Bullets(items):
                 for item in items:
                     yield from self._hanging("- ", item)
+            case Note(subject, text):
+                yield printable(subject)
+                yield from self._hanging(_INDENT, text)
             case Fields(pairs):
                 column = max(len(label) for label, _ in pairs) + 2
                 for label, value in pairs:

@@ -69,7 +69,10 @@ def test_a_baseline_accepts_todays_findings_and_no_new_one():
     assert [finding.path for finding in run(baseline="base.json").findings] == [Path("data/raw/val/broken.laz")]
 
 
-def test_a_baseline_survives_a_move(monkeypatch):
+@pytest.mark.parametrize("tree", [True, False])
+def test_a_baseline_survives_a_move(monkeypatch, tree):
+    if not tree:
+        Path("data/raw/train").rename("data/tiles")
     run(baseline="base.json", update_baseline=True)
     Path("elsewhere").mkdir()
     moved = Path("data").rename("elsewhere/renamed").absolute()

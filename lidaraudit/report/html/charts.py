@@ -36,7 +36,8 @@ def dataset_charts(scan: ScanResult | None) -> Iterator[tuple[str, bytes]]:
             _histogram(densities, files, "density", "Points per square metre")
             splits = [split for split in scan.splits if split.kind == kind]
             _class_bars(classes, splits, "LAS class code" if kind == "tile" else "Training class")
-            figure.legend(*sizes.get_legend_handles_labels(), loc="upper right", ncols=3, frameon=False, borderpad=0)
+            compact = {"borderpad": 0, "handlelength": 0.8, "handletextpad": 0.4, "columnspacing": 0.9}
+            figure.legend(*sizes.get_legend_handles_labels(), loc="upper right", ncols=3, frameon=False, **compact)
             svg = io.BytesIO()
             figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
         yield title, svg.getvalue()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lidaraudit.findings import Finding
-from lidaraudit.report.document import Block, Bullets, Command, Entry, Line, Part, Section
+from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section
 from lidaraudit.report.words import counted, sentence
 from lidaraudit.results.audit import Audit
 
@@ -48,7 +48,7 @@ def _located(finding: Finding) -> str:
 
 def _section(group: Sequence[Finding]) -> Section:
     shown = group if len(group) == SHOWN_PER_CHECK + 1 else group[:SHOWN_PER_CHECK]
-    blocks: list[Block] = [Bullets([f"{_located(finding)}: {finding.message}" for finding in shown])]
+    blocks: list[Block] = [Note(_located(finding), finding.message) for finding in shown]
     if hidden := len(group) - len(shown):
         blocks.append(Line(f"and {hidden:,} more; --format json and --html list them all", "quiet"))
     blocks += [Line(f"What to do: {advice}") for advice in dict.fromkeys(each.advice for each in shown) if advice]
