@@ -19,9 +19,9 @@ class ReplayOptions:
     device: str = "auto"
     batching: Batching = "shuffle"
     drop_last: bool = False
-    bucket_batches: int = 4
+    bucket_batches: int = 100
     """Batches in each bucket that is sorted by cloud size."""
-    pool_buckets: int = 8
+    pool_buckets: int = 100
     """Buckets in each pool whose batches are shuffled together."""
     harmless: tuple[str, ...] = ()
     fail_fast: bool = False

@@ -1,0 +1,1 @@
+"""SPT's on-device transforms, run on many batches at once."""

@@ -1,0 +1,88 @@
+"""How SPT draws the centres of its crops."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lidaraudit.chain import draws
+from lidaraudit.chain.actions import CENTRES, TURNS
+from lidaraudit.chain.batches import Batches, Centres
+from lidaraudit.chain.ragged import arange, bounds, paired, pick, smallest, where
+from lidaraudit.chain.weights import Weights
+
+_TOO_MANY = "RuntimeError: cannot sample n_sample > prob_dist.size(-1) samples without replacement"
+
+
+@dataclass(frozen=True)
+class Pools:
+    """The sets of nodes that centres come from. Each tensor has a row per batch and a column per pool."""
+
+    size: Tensor
+    turn: Tensor
+    owed: Tensor
+    """The centres that it must give."""
+
+
+@dataclass(frozen=True)
+class CentreDraw:
+    level: int
+    k: int
+    weights: Weights
+    per_cloud: bool
+
+    def pools(self, batches: Batches) -> Pools:
+        parts = batches.parts
+        width = int(parts.group.max()) + 1 if self.per_cloud and len(parts.group) else 1
+        size = batches.streams.new_zeros(len(batches) * width)
+        size = size.index_add_(0, self._pool_of_part(batches, width), batches.part_counts(self.level)).view(-1, width)
+        column = arange(width, size).expand_as(size)
+        if batches.setting.rules.shuffles_clouds:
+            key = torch.where(size > 0, draws.keys(batches.stream(TURNS)[:, None], column), draws.KEYS)
+            turn, visited = torch.argsort(torch.argsort(key, dim=1, stable=True), dim=1), (size > 0).sum(1, True)
+        else:
+            turn, visited = column, ((column + 1) * (size > 0)).amax(1, True)
+        k = torch.where(size.sum(1, True) > self.k, self.k, 1)
+        each = (k // visited.clamp(min=1)).clamp(min=1)
+        left = (k - turn * each).clamp(min=0)
+        return Pools(size, turn, torch.where(turn == visited - 1, left, left.minimum(each)) * (turn < visited))
+
+    def _pool_of_part(self, batches: Batches, width: int) -> Tensor:
+        return batches.parts.batch * width + batches.parts.group * self.per_cloud
+
+    def __call__(self, batches: Batches) -> tuple[Batches, Centres]:
+        batches = self.weights.checked(batches, self.level)
+        pools = self.pools(batches)
+        batches = batches.raising((pools.owed > pools.size).any(1), _TOO_MANY, self.level)
+        owed, width = pools.owed.minimum(pools.size).view(-1), pools.size.shape[1]
+        pool, place = self._by_weight(batches, owed, width) if self.weights.kinds else _evenly(batches, pools, owed)
+        order = torch.argsort(paired(pool // width, pick(pools.turn.reshape(-1), pool)), stable=True)
+        return batches, self.at(batches, pick(place, order))
+
+    def _by_weight(self, batches: Batches, owed: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        batches = batches.with_rows()
+        key = self.weights.order(batches, self.level, batches.keys(self.level, CENTRES))
+        pool = pick(self._pool_of_part(batches, width), batches.rows[self.level].part)
+        place = where(smallest(key, pool, owed))
+        place = pick(place, torch.argsort(paired(pick(pool, place), pick(key, place)), stable=True))
+        return pick(pool, place), place
+
+    def at(self, batches: Batches, place: Tensor) -> Centres:
+        """The centres at the given places, which count the present nodes of all the batches in order."""
+        parts, counts = batches.parts, batches.part_counts(self.level)
+        ends = counts.cumsum(0)
+        part = torch.searchsorted(ends, place, right=True)
+        batch, cloud = pick(parts.batch, part), pick(parts.cloud, part)
+        if batches.rows:
+            node = pick(batches.rows[self.level].node, place)
+        else:
+            node = pick(batches.skeletons.levels[self.level].start, cloud) + place - pick(ends - counts, part)
+        turn = arange(len(batch), batch) - pick(bounds(batch, len(batches)), batch)
+        return Centres(self.level, batch, turn, part, pick(parts.slot, part), cloud, node)
+
+
+def _evenly(batches: Batches, pools: Pools, owed: Tensor) -> tuple[Tensor, Tensor]:
+    size, width = pools.size.view(-1), pools.size.shape[1]
+    pool, counter = batches.workspace.expand(torch.zeros_like(owed), owed)
+    stream = draws.branch(pick(batches.stream(CENTRES), pool // width), pool % width)
+    return pool, draws.distinct(stream, counter, pool, pick(size, pool)) + pick(size.cumsum(0) - size, pool)

@@ -1,0 +1,184 @@
+"""Crops: draw centres, find the nodes around each, and select them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lidaraudit.chain import draws
+from lidaraudit.chain.actions import Action
+from lidaraudit.chain.batches import Batches, Centres, Parts, Rows
+from lidaraudit.chain.centres import CentreDraw
+from lidaraudit.chain.edges import by_source, edges_of, has_edges
+from lidaraudit.chain.ragged import arange, bounds, find, paired, pick, run_sums, smallest, unpaired, where
+from lidaraudit.chain.selection import Selections, settle, settle_each
+from lidaraudit.chain.skeletons import Ball
+
+_NO_EDGES = "AssertionError: Expected Data object to have edges for k-hop subgraph sampling"
+
+
+@dataclass(frozen=True)
+class Searches:
+    """The parts in which each centre looks for nodes, sorted by centre and then by part."""
+
+    centre: Tensor
+    part: Tensor
+
+    @staticmethod
+    def own(centres: Centres) -> "Searches":
+        return Searches(arange(len(centres.part), centres.part), centres.part)
+
+    @staticmethod
+    def across(batches: Batches, centres: Centres, *, whole_batch: bool) -> "Searches":
+        parts = batches.parts
+        scope = parts.batch if whole_batch else paired(parts.batch, parts.group)
+        own = pick(scope, centres.part)
+        first = torch.searchsorted(scope, own)
+        return Searches(*batches.workspace.expand(first, torch.searchsorted(scope, own, right=True) - first))
+
+
+@dataclass(frozen=True)
+class Found:
+    """Present nodes, sorted by the search that found them and then by node."""
+
+    searches: Searches
+    search: Tensor
+    node: Tensor
+
+
+@dataclass(frozen=True)
+class Crop(Action):
+    """With no shape of its own, it draws its centres, which may raise, and leaves the batch as it is."""
+
+    draw: CentreDraw
+    disjoint: bool
+
+    def __call__(self, batches: Batches) -> Batches:
+        return self.around(*self.draw(batches))
+
+    def around(self, batches: Batches, centres: Centres) -> Batches:
+        return batches
+
+    def regrown(self, batches: Batches, centres: Centres, found: Found) -> Batches:
+        """The batches with the found nodes alone. Flags are left as they were."""
+        old, searches = batches.parts, found.searches
+        if self.disjoint:
+            source, turn = searches.part, pick(centres.turn, searches.centre)
+            batch, cloud, slot = (pick(column, source) for column in (old.batch, old.cloud, old.slot))
+            parts = Parts(batch, cloud, slot, turn, draws.branch(pick(old.label, source), turn))
+            part, node = found.search, found.node
+        else:
+            source, parts = arange(len(old.batch), old.batch), old
+            part, node = unpaired(torch.unique(paired(pick(searches.part, found.search), found.node)))
+        grown = replace(batches, parts=parts, rows=batches.family(centres.level, part, node), centres=centres)
+        return _inheriting(grown, batches, source) if batches.rows else grown
+
+    def select(self, batches: Batches, centres: Centres, found: Found) -> Batches:
+        # A crop can restore every link, so it takes the blame for any that it leaves missing.
+        after = replace(self.regrown(batches, centres, found), unlinked_at=torch.full_like(batches.unlinked_at, -1))
+        if not self.disjoint:
+            return settle_each(batches, after, centres.level, happens=True, disturbs=False)
+        starts = bounds(found.searches.centre, len(centres.batch))
+        kept = {level: run_sums(after.part_counts(level), starts) for level in after.levels}
+        return settle(batches, after, Selections(centres.level, centres.batch, kept))
+
+
+def _inheriting(grown: Batches, old: Batches, source: Tensor) -> Batches:
+    """Rows that were grown from the skeleton, without the nodes, voxels and edges that earlier steps removed."""
+
+    def old_rows(batches: Batches, level: int) -> tuple[Tensor, Tensor]:
+        rows = batches.rows[level]
+        return find(old.rows[level].codes, paired(pick(source, rows.part), rows.node))
+
+    present, row = old_rows(grown, 1)
+    grown = grown.with_level_1_from(row, grown.rows).narrowed(1, present)
+    rows = dict(grown.rows)
+    for level, before in old.rows.items():
+        if before.edges is not None:
+            new = rows[level]
+            owner, edge = old.workspace.follow(bounds(before.edges[0], len(before)), old_rows(grown, level)[1])
+            alive, target = find(
+                new.codes, paired(pick(new.part, owner), pick(before.node, pick(before.edges[1], edge)))
+            )
+            rows[level] = Rows(new.part, new.node, new.parent, torch.stack([owner, target])[:, where(alive)])
+    return replace(grown, rows=rows)
+
+
+@dataclass(frozen=True)
+class Copies(Crop):
+    """One copy of the whole batch per centre."""
+
+    def around(self, batches: Batches, centres: Centres) -> Batches:
+        batches, searches = batches.with_rows(), Searches.across(batches, centres, whole_batch=True)
+        rows = batches.rows[centres.level]
+        search, row = batches.workspace.follow(bounds(rows.part, len(batches.parts.batch)), searches.part)
+        return replace(self.regrown(batches, centres, Found(searches, search, pick(rows.node, row))), centres=None)
+
+
+@dataclass(frozen=True)
+class RadiusCrop(Crop):
+    radius: float
+    nearest: int | None
+    """SPT 3's `k_max`."""
+    cylindrical: bool
+
+    def around(self, batches: Batches, centres: Centres) -> Batches:
+        return self.select(batches, centres, self.find(batches, centres, self.searches(batches, centres)))
+
+    def searches(self, batches: Batches, centres: Centres) -> Searches:
+        return Searches.across(batches, centres, whole_batch=batches.setting.rules.crops_across_clouds)
+
+    def ball(self, batches: Batches, centres: Centres, searches: Searches) -> Ball:
+        squared = np.float32(min(self.radius, 1e18)) ** 2
+        if not batches.setting.rules.includes_radius:
+            squared = np.nextafter(squared, np.float32(0))
+        centre = batches.skeletons.levels[centres.level].positions(pick(centres.node, searches.centre))
+        return Ball(centre, torch.full_like(centre[:, 0], float(squared)), 2 if self.cylindrical else 3)
+
+    def find(self, batches: Batches, centres: Centres, searches: Searches, ball: Ball | None = None) -> Found:
+        """A smaller `ball` than the crop's own finds a subset of its nodes."""
+        level, ball = centres.level, ball or self.ball(batches, centres, searches)
+        cloud = pick(batches.parts.cloud, searches.part)
+        search, node, squared = batches.skeletons.levels[level].within(ball, cloud, batches.workspace)
+        if batches.rows:
+            present = where(find(batches.rows[level].codes, paired(pick(searches.part, search), node))[0])
+            search, node, squared = pick(search, present), pick(node, present), pick(squared, present)
+        if self.nearest is not None:
+            counts = torch.searchsorted(search, bounds(searches.centre, len(centres.node))).diff()
+            if (counts > self.nearest).any():
+                key = squared.view(torch.int32).long() << 1  # positive floats sort as their bits do
+                near = where(smallest(key, pick(searches.centre, search), counts.clamp(max=self.nearest)))
+                search, node = pick(search, near), pick(node, near)
+        return Found(searches, search, node)
+
+
+@dataclass(frozen=True)
+class HopCrop(Crop):
+    hops: int
+
+    def around(self, batches: Batches, centres: Centres) -> Batches:
+        level, searches = centres.level, Searches.own(centres)
+        batches = batches.raising(~has_edges(batches, level), _NO_EDGES, level)
+        if not batches.rows:
+            skeleton = batches.skeletons.levels[level]
+            search, node = self._walk(batches, centres.node, skeleton["neighbour_start"], skeleton["neighbour_target"])
+            return self.select(batches, centres, Found(searches, search, node))
+        rows, edges = batches.rows[level], edges_of(batches, level)
+        source, target = by_source(torch.cat([edges, edges.flip(0)], 1))
+        first = find(rows.codes, paired(centres.part, centres.node))[1]
+        search, row = self._walk(batches, first, bounds(source, len(rows)), target)
+        return self.select(batches, centres, Found(searches, search, pick(rows.node, row)))
+
+    def _walk(self, batches: Batches, first: Tensor, starts: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        seen = frontier = paired(arange(len(first), first), first)
+        for _ in range(self.hops):
+            search, node = unpaired(frontier)
+            owner, entry = batches.workspace.follow(starts, node)
+            reached = torch.unique(paired(pick(search, owner), pick(targets, entry).long()))
+            frontier = reached[~find(seen, reached)[0]]
+            if not len(frontier):
+                break
+            batches.workspace.claim(len(seen) + len(frontier))
+            seen = torch.cat([seen, frontier]).sort().values
+        return unpaired(seen)

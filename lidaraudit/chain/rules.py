@@ -1,0 +1,64 @@
+"""Every way in which SPT 2 and SPT 3 sample differently."""
+
+from dataclasses import dataclass
+
+from lidaraudit.formats.cloud import Generation
+
+
+@dataclass(frozen=True)
+class Rules:
+    generation: Generation
+    shuffles_clouds: bool
+    """Clouds take their turns at giving centres in random order."""
+    crops_across_clouds: bool
+    """A radius crop compares stored positions across all the clouds of the batch."""
+    includes_radius: bool
+    """A node exactly at the radius is inside the crop."""
+    copies_when_uncropped: bool
+    """Disjoint crops with no radius give one copy of the batch per centre."""
+    skips_unchanged_levels: bool
+    """A selection leaves alone a level that loses no node, and the next level along then loses its link."""
+    weighs_by_node_size: bool
+    """`by_size` reads `node_size` where there is one, whatever was sampled since."""
+    takes_bound_lists: bool
+    """`SampleEdges` and `NAGRestrictSize` accept one bound per level."""
+    clamps_crop_level: bool
+    """An `i_level` out of range means the top."""
+    samples_edges_by_top_bounds: bool
+    """`SampleEdges` applies the top level's bounds to every level named."""
+    skips_equal_sub_levels: bool
+    """`SampleSubNodes` does nothing when `low == high`."""
+    nano_leaves_out_voxels: bool
+    """Nano models do not load level 0."""
+
+
+RULES: dict[Generation, Rules] = {
+    2: Rules(
+        generation=2,
+        shuffles_clouds=False,
+        crops_across_clouds=True,
+        includes_radius=False,
+        copies_when_uncropped=True,
+        skips_unchanged_levels=False,
+        weighs_by_node_size=True,
+        takes_bound_lists=True,
+        clamps_crop_level=True,
+        samples_edges_by_top_bounds=False,
+        skips_equal_sub_levels=False,
+        nano_leaves_out_voxels=False,
+    ),
+    3: Rules(
+        generation=3,
+        shuffles_clouds=True,
+        crops_across_clouds=False,
+        includes_radius=True,
+        copies_when_uncropped=False,
+        skips_unchanged_levels=True,
+        weighs_by_node_size=False,
+        takes_bound_lists=False,
+        clamps_crop_level=False,
+        samples_edges_by_top_bounds=True,
+        skips_equal_sub_levels=True,
+        nano_leaves_out_voxels=True,
+    ),
+}

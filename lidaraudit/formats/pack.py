@@ -1,0 +1,90 @@
+"""Many skeletons in one folder, a flat file per column, to be memory-mapped."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lidaraudit.formats.cloud import Layout
+from lidaraudit.formats.skeleton import Skeleton, Summary
+
+_INDEX = "index.json"
+
+# Columns that hold row numbers, with the level (relative to their own) and the column that they point into.
+_POINTS_INTO = {
+    "parent": (1, "stored"),
+    "child_start": (-1, "stored"),
+    "edge_start": (0, "edge_target"),
+    "edge_target": (0, "stored"),
+    "neighbour_start": (0, "neighbour_target"),
+    "neighbour_target": (0, "stored"),
+    "group_start": (0, "block_box"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    summary: Summary
+    starts: dict[str, int]
+    """Its first row in each column, by `column_name`."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    entries: dict[str, Entry]
+    columns: dict[str, np.ndarray]
+
+
+def column_name(level: int, name: str) -> str:
+    return f"{level}.{name}"
+
+
+class PackWriter:
+    """Takes skeletons in any order, and holds none of them in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.entries: dict[str, Entry] = {}
+        self._rows: Counter[str] = Counter()
+        self._types: dict[str, tuple[str, tuple[int, ...]]] = {}
+
+    def add(self, key: str, skeleton: Skeleton) -> None:
+        named = [(level, name) for level, columns in skeleton.levels.items() for name in columns]
+        starts = {column_name(*each): self._rows[column_name(*each)] for each in named}
+        for level, name in named:
+            rows, column = skeleton.levels[level][name], column_name(level, name)
+            if name in _POINTS_INTO:
+                step, target = _POINTS_INTO[name]
+                rows = rows + rows.dtype.type(starts[column_name(level + step, target)])
+            with (self.folder / column).open("ab") as file:
+                file.write(np.ascontiguousarray(rows).data)
+            self._rows[column] += len(rows)
+            self._types[column] = rows.dtype.str, rows.shape[1:]
+        self.entries[key] = Entry(skeleton.summary, starts)
+
+    def finish(self) -> None:
+        columns = {name: (dtype, (self._rows[name], *shape)) for name, (dtype, shape) in self._types.items()}
+        entries = {key: asdict(entry) for key, entry in self.entries.items()}
+        (self.folder / _INDEX).write_text(json.dumps({"columns": columns, "entries": entries}))
+
+
+def open_pack(folder: Path) -> Pack | None:
+    """None when there is no whole pack there."""
+    try:
+        index = json.loads((folder / _INDEX).read_bytes())
+        columns = {
+            name: np.memmap(folder / name, dtype, "r", shape=tuple(shape)) if shape[0] else np.zeros(shape, dtype)
+            for name, (dtype, shape) in index["columns"].items()
+        }
+        return Pack({key: _entry(**entry) for key, entry in index["entries"].items()}, columns)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _entry(summary: dict[str, Any], starts: dict[str, int]) -> Entry:
+    fields: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in summary.items()}
+    fields["layout"] = Layout(fields["layout"])
+    return Entry(Summary(**fields), starts)

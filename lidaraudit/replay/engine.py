@@ -1,0 +1,116 @@
+"""Run any number of batches through one chain, in pieces that fit the memory budget."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lidaraudit.chain.batches import Batches, Trials
+from lidaraudit.chain.plan import Chain
+from lidaraudit.chain.ragged import OverBudgetError, Workspace, arange, where
+from lidaraudit.chain.shortcut import PATCHES, Shortcut, outline_of
+from lidaraudit.chain.skeletons import Skeletons
+from lidaraudit.chain.verdict import explain_edgeless, judge
+from lidaraudit.errors import AuditError
+from lidaraudit.results.replay import Centre, Failure
+
+Result = TypeVar("Result")
+
+BYTES_PER_ROW = 256  # the most that one claimed row costs, with its temporaries and the levels above
+_CPU_ROWS = 1 << 18  # larger pieces fall out of the processor's cache
+_MOST_BATCHES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Failed:
+    trial: int
+    failure: Failure
+    centres: tuple[Centre, ...]
+
+
+class Pacer:
+    """Learns how many batches one kind of work should take at a time. No result depends on it."""
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self.limit = budget // BYTES_PER_ROW
+        self.target = min(self.limit // 2, _CPU_ROWS) if device.type == "cpu" else self.limit // 2
+        self.size = 16
+
+    def map(self, work: Callable[[Trials, Workspace], Result], trials: Trials) -> Iterator[tuple[int, Result]]:
+        """Each piece's result, with the number of its first trial."""
+        first = 0
+        while first < len(trials):
+            piece, workspace = trials[first : first + self.size], Workspace(self.limit)
+            try:
+                result = work(piece, workspace)
+            except OverBudgetError:
+                if len(piece) == 1:
+                    needed = workspace.peak * BYTES_PER_ROW >> 20
+                    raise AuditError(f"A single batch needs over {needed:,} MiB of memory. Raise --memory.") from None
+                self.size = len(piece) // 2
+                continue
+            fitting = len(piece) * self.target // max(workspace.peak, piece.clouds.numel())
+            self.size = max(1, min(fitting, 8 * self.size, _MOST_BATCHES))
+            yield first, result
+            first += len(piece)
+
+
+class Engine:
+    def __init__(self, chain: Chain, skeletons: Skeletons, budget: int, *, shortcuts: bool = True) -> None:
+        self.chain, self.skeletons, self.budget = chain, skeletons, budget
+        self._lean = chain.without_late_edge_work()
+        outline = outline_of(chain) if shortcuts else None
+        attempts = [Shortcut(outline, skeletons, patch) for patch in PATCHES] if outline else []
+        self._shortcuts = [(attempt, self.pacer()) for attempt in attempts if attempt.promising.any()]
+        self._judging, self._explaining = self.pacer(), self.pacer()
+
+    def pacer(self) -> Pacer:
+        return Pacer(self.budget, self.skeletons.device)
+
+    def start(self, trials: Trials, workspace: Workspace, *, trace: bool = False) -> Batches:
+        return Batches.start(self.chain.setting, self.skeletons, trials, workspace, trace=trace)
+
+    def states(self, trials: Trials, workspace: Workspace | None = None) -> Iterator[Batches]:
+        """The batches before the first step and after each, with every edge and flag followed."""
+        return self.chain.states(self.start(trials.to(self.skeletons.device), workspace or Workspace(), trace=True))
+
+    def failures(self, trials: Trials) -> list[Failed]:
+        """The batches that are not ok, in order."""
+        trials = trials.to(self.skeletons.device)
+        doubtful = arange(len(trials), trials.streams)
+        for shortcut, pacer in self._shortcuts:
+            doubtful = doubtful[self._unproved(shortcut, pacer, trials[doubtful])]
+        numbers = doubtful.tolist()
+        return [
+            Failed(numbers[first + batch], failure, centres)
+            for first, failed in self._judging.map(self._judge, trials[doubtful])
+            for batch, failure, centres in failed
+        ]
+
+    def _unproved(self, shortcut: Shortcut, pacer: Pacer, trials: Trials) -> Tensor:
+        pieces = pacer.map(lambda piece, workspace: shortcut.proves(self.start(piece, workspace)), trials)
+        return torch.cat([trials.streams[:0], *(first + where(~proved) for first, proved in pieces)])
+
+    def _judge(self, trials: Trials, workspace: Workspace) -> list[tuple[int, Failure, tuple[Centre, ...]]]:
+        verdicts = judge(self._lean, self.start(trials, workspace))
+        pieces = self._explaining.map(self._explain, trials[verdicts.edgeless])
+        explained = (failure for _, failures in pieces for failure in failures)
+        failures = verdicts.broken | dict(zip(verdicts.edgeless.tolist(), explained, strict=True))
+        centres = centres_of(verdicts.end, list(failures))
+        return [(batch, failures[batch], centres[batch]) for batch in sorted(failures)]
+
+    def _explain(self, trials: Trials, workspace: Workspace) -> list[Failure]:
+        return explain_edgeless(self._lean, self.start(trials, workspace, trace=True))
+
+
+def centres_of(batches: Batches, wanted: list[int]) -> dict[int, tuple[Centre, ...]]:
+    """The last crop's centres, in world coordinates."""
+    found: dict[int, list[Centre]] = {batch: [] for batch in wanted}
+    if wanted and (centres := batches.centres):
+        centres = centres.take(where(torch.isin(centres.batch, centres.batch.new_tensor(wanted))))
+        world = batches.skeletons.world(centres.level, centres.cloud, centres.node)
+        for batch, slot, (x, y, z) in zip(centres.batch.tolist(), centres.slot.tolist(), world.tolist(), strict=True):
+            found[batch].append(Centre(slot, (x, y, z)))
+    return {batch: tuple(each) for batch, each in found.items()}

@@ -1,0 +1,40 @@
+"""The device to replay on, and the memory to spend there."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from lidaraudit.errors import AuditError
+
+_SHARE = 4  # of the free memory, one part in this many
+_MOST_ON_HOST = 2 << 30  # more buys no speed on a CPU
+
+
+def choose_device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise AuditError(f"The device is {name!r}; it must be auto, cpu, cuda or cuda:N.")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise AuditError(f"The device {name} was asked for, but torch finds no CUDA device. Use --device cpu.")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise AuditError(f"The device {name} was asked for, but there are {torch.cuda.device_count()}, counted from 0.")
+    return torch.device("cuda", index)
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, which is "max" when there is none
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def default_budget(device: torch.device) -> int:
+    share = free_memory(device) // _SHARE
+    return share if device.type == "cuda" else min(share, _MOST_ON_HOST)
