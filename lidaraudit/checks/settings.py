@@ -133,11 +133,18 @@ class Settings:
 
     def step(self, name: str) -> dict[str, Any]:
         """The parameters of a step of `pre_transform`. Empty when there is no such step."""
-        written = self._written(name)
-        return next(({**step.params, **written[0].params} for step in self.bound(written)), {})
+        return self._preprocessing.get(name, {})
 
-    def _written(self, name: str) -> list[Step]:
-        return [step for step in (self.config.pre_transform if self.config else ()) if step.name == name][:1]
+    @cached_property
+    def _preprocessing(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        written = self.config.pre_transform if self.config else ()
+        for step, bound in zip(written, self.bound(written), strict=True):
+            params = found.setdefault(step.name, {**bound.params, **step.params})
+            # Up to 2.0, `z_threshold` is called `threshold`.
+            if step.name == "GroundElevation" and "threshold" in params and "z_threshold" not in step.params:
+                params["z_threshold"] = params["threshold"]
+        return found
 
     def _crop(self) -> Crop | None:
         chain = self.config.chains.get("train", ()) if self.config else ()
@@ -151,19 +158,17 @@ class Settings:
         params = self.step("GroundElevation")
         if not positive(params.get("scale")) or params.get("model", "ransac") != "ransac":
             return None
-        # Up to 2.0 it is `threshold`, and SPT 2's defaults hold both names.
-        old = any("threshold" in step.params or step.lparams for step in self._written("GroundElevation"))
-        threshold = params.get("threshold" if old and "threshold" in params else "z_threshold")
+        threshold = params.get("z_threshold")
         if not isinstance(threshold, int | float) or math.isnan(threshold):
             threshold = math.inf
         return GroundFilter(max(0.0, threshold), positive(params.get("xy_grid")))
 
 
 def positive(value: Any) -> float | None:
-    """The value, or the first of a list that has one for each level, when it is a finite number above 0."""
+    """The value, or the first of a list that has one for each level, when it is a usable number above 0."""
     if isinstance(value, list | tuple) and value:
         value = value[0]
-    return float(value) if isinstance(value, int | float) and 0 < value < 1e300 else None
+    return float(value) if isinstance(value, int | float) and 1e-12 < value < 1e12 else None
 
 
 def needs(what: Callable[[Settings], Any], otherwise: str) -> Callable[[Settings], str]:

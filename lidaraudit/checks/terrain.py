@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from lidaraudit.checks.facts import FEWEST_POINTS, Part, TileFacts
+from lidaraudit.checks.facts import FEWEST_POINTS, Part
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs, positive
 from lidaraudit.checks.survey import Tile
 from lidaraudit.checks.wording import counted, island_problem, others, within
+
+_POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
 
 NEEDS_CROP = needs(lambda settings: settings.probe.crop, "the training chain has no radius crop")
 _NEEDS_PLANE = needs(lambda settings: settings.probe.ground, "the config fits no RANSAC ground plane")
@@ -83,39 +86,60 @@ def uneven_ground(tile: Tile, settings: Settings) -> Iterator[Problem]:
 @check(
     "tile",
     "warning",
-    advice="Raise knn_r and graph_gap, or leave the tile out. If it has no CRS, check that it is not in feet.",
-    skip=needs(lambda settings: any(_reaches(settings)), "pre_transform has no neighbour search"),
+    advice="Merge it into a neighbour, or raise knn_r and graph_gap. If it has no CRS, check that it is not in feet.",
+    skip=needs(
+        lambda settings: settings.step("KNN") or settings.step("RadiusHorizontalGraph"),
+        "pre_transform has no neighbour search",
+    ),
 )
 def sparse_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
-    """The points are too far apart for `knn_r` and `graph_gap`.
+    """The points are too far apart for `knn_r` and `graph_gap`, or too few at that spacing.
 
-    Preprocessing can stop with `torch.cat(): expected a non-empty list of Tensors`. The check takes the density round
-    the median point. It fires when that puts fewer than `knn` points (times `neighbour_share`) within `knn_r`, or
-    makes the spacing wider than the first `graph_gap`. With SPT's DALES settings that is below 0.08 points per square
-    metre.
+    Preprocessing stops with `torch.cat(): expected a non-empty list of Tensors` when no two superpoints of a level
+    are close enough for an edge. The check takes the density round the median point, and fires when:
+
+    - fewer than `knn` points lie within `knn_r`, or the spacing is wider than the first `graph_gap`;
+    - there are fewer than ten times `pcp_cutoff` points, so that a level has one node or very few;
+    - more than `sparse_share` of tiles of that size and density fail. With SPT's DALES settings, half fail at 2,600
+      points and 1 point per square metre, or 28,000 points and 0.3. This is an estimate, fitted to runs of SPT on
+      cuts of two aerial tiles with those settings.
     """
-    if sparse := sparse_parts(tile.facts, settings):
-        part, message = min(sparse, key=lambda entry: entry[0].local_density)
-        yield Problem(f"{message}{others(len(sparse) - 1)}", within(part))
+    found = [(p, why) for p in tile.facts.parts if p.area and (why := too_thin(p, settings) or _too_few(p, settings))]
+    if found:
+        part, message = min(found, key=lambda entry: entry[0].local_density)
+        yield Problem(f"{message}{others(len(found) - 1)}", within(part))
 
 
-def sparse_parts(facts: TileFacts, settings: Settings) -> list[tuple[Part, str]]:
-    """The sub-tiles that are too sparse, each with a sentence that says so."""
-    k, radius, gap = _reaches(settings)
-    floors = [(0.0, "")]
-    if k and radius:
-        wanted = k * settings.thresholds.neighbour_share
-        floors.append((wanted / (math.pi * radius * radius), f"{wanted:g} neighbours within knn_r={radius:g}"))
-    if gap:
+def too_thin(part: Part, settings: Settings) -> str:
+    """A sentence, when the spacing is too wide whatever the size of the tile."""
+    knn, floors = settings.step("KNN"), [(0.0, "")]
+    if (k := positive(knn.get("k"))) and (radius := positive(knn.get("r_max"))):
+        floors.append((k / math.pi / radius / radius, f"{k:g} neighbours within knn_r={radius:g}"))
+    if gap := positive(settings.step("RadiusHorizontalGraph").get("gap")):
         floors.append((1 / gap / gap, f"a spacing within graph_gap={gap:g}"))
     floor, reason = max(floors)
-    return [
-        (part, f"There are {part.local_density:.2g} points per square metre; it takes {floor:.2g} to have {reason}.")
-        for part in facts.parts
-        if part.area and part.local_density < floor
-    ]
+    if part.local_density >= floor:
+        return ""
+    return f"There are {part.local_density:.2g} points per square metre; it takes {floor:.2g} to have {reason}."
 
 
-def _reaches(settings: Settings) -> tuple[float | None, ...]:
-    knn, graph = settings.step("KNN"), settings.step("RadiusHorizontalGraph")
-    return positive(knn.get("k")), positive(knn.get("r_max")), positive(graph.get("gap"))
+def _too_few(part: Part, settings: Settings) -> str:
+    cutoffs = _per_level(settings.step("CutPursuitPartition").get("cutoff"))
+    gaps, share = _per_level(settings.step("RadiusHorizontalGraph").get("gap")), settings.thresholds.sparse_share
+    if not cutoffs or not gaps or not part.local_density or part.failed_fit:
+        return ""
+    # SPT compares the squared distance between two superpoints with a plain one, so only a few close pairs qualify.
+    # Their number is about Poisson, with a mean of 1 at this many points.
+    cutoff, reach = cutoffs[-1], gaps[-1] * part.local_density
+    one_pair = _POINTS_PER_PAIR * cutoff * (cutoff / reach) * (cutoff / reach)
+    needed = max(_CUTOFFS_PER_TILE * cutoff, -math.log(max(share, 1e-9)) * one_pair)
+    if part.points >= needed:
+        return ""
+    return (
+        f"There are {part.points:,} points at {part.local_density:.2g} per square metre; it takes about {needed:,.0f} "
+        f"for the top level to have an edge with pcp_cutoff={cutoff:g} and graph_gap={gaps[-1]:g}."
+    )
+
+
+def _per_level(value: Any) -> list[float]:
+    return [number for each in (value if isinstance(value, list | tuple) else [value]) if (number := positive(each))]

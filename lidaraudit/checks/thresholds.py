@@ -14,8 +14,8 @@ class Thresholds:
     """A group cut off from the rest is an island when it has at most this share of the points."""
     ground_deviation: float = 5.0
     """Metres by which the terrain may leave its best plane."""
-    neighbour_share: float = 1.0
-    """The share of its `knn` neighbours that a typical point must have within `knn_r`."""
+    sparse_share: float = 0.5
+    """The share of tiles as small and sparse as this one that may fail in preprocessing."""
     void_share: float = 0.95
     intensity_factor: float = 2.0
     """How many times `max_intensity` counts as far beyond it."""

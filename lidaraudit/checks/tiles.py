@@ -7,7 +7,7 @@ from lidaraudit.checks.facts import FEWEST_POINTS, TileFacts
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Survey, Tile
-from lidaraudit.checks.terrain import sparse_parts
+from lidaraudit.checks.terrain import too_thin
 from lidaraudit.checks.wording import counted
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few surveys in metres are so thin
@@ -112,8 +112,10 @@ def coordinate_units(tile: Tile, settings: Settings) -> Iterator[Problem]:
 def _guess(facts: TileFacts, settings: Settings) -> str:
     if facts.looks_like_degrees:
         return "the whole tile is less than one unit across, which suggests degrees"
-    density = max((part.local_density for part in facts.parts), default=0)
-    # Where `sparse-tile` fires, it has the same evidence and mentions feet itself.
-    if 0 < density < _DENSITY_OF_FEET and facts.points >= _FEWEST_FOR_SPACING and not sparse_parts(facts, settings):
-        return f"the points are {1 / math.sqrt(density):.1f} units apart, which suggests feet"
+    densest = max(facts.parts, key=lambda part: part.local_density, default=None)
+    # A tile that is too thin gets `sparse-tile`, which has the same evidence and mentions feet itself.
+    if not densest or facts.points < _FEWEST_FOR_SPACING or too_thin(densest, settings):
+        return ""
+    if 0 < densest.local_density < _DENSITY_OF_FEET:
+        return f"the points are {1 / math.sqrt(densest.local_density):.1f} units apart, which suggests feet"
     return ""

@@ -1,0 +1,156 @@
+"""`scan` with every check on, against `lasinfo -cd` and against plain reading with h5py."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import h5py
+import laspy
+import numpy as np
+import pyproj
+
+from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, best_of, measure
+from lidaraudit.formats.cloud import Cloud, Ragged, pointers_for
+from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+
+CONFIG = """
+num_classes: 7
+xy_tiling: 2
+max_intensity: 5000
+point_hf: [intensity, elevation]
+ID2TRAINID: [7, 0, 1, 1, 1, 0, 0, 6, 2, 7, 1, 7, 7, 7, 7]
+dataloader: {batch_size: 4}
+pre_transform:
+  - {transform: GridSampling3D, params: {size: 0.1}}
+  - {transform: KNN, params: {k: 25, r_max: 10}}
+  - {transform: GroundElevation, params: {z_threshold: 5, xy_grid: 5, scale: 20}}
+  - {transform: RadiusHorizontalGraph, params: {gap: [5, 30, 30]}}
+on_device_train_transform:
+  - {transform: SampleRadiusSubgraphs, params: {r: 50, k: 4}}
+  - {transform: OnTheFlyHorizontalEdgeFeatures}
+"""
+SIDE = 110.0  # metres across a synthetic town
+
+
+def run(folder: Path) -> Iterator[Figure]:
+    (folder / "config.yaml").write_text(CONFIG)
+    for suffix, point_format, tiles in (("las", 6, 24), ("laz", 6, 12), ("laz", 3, 12)):
+        yield _against_lasinfo(folder, suffix, point_format, tiles)
+    yield _against_h5py(folder)
+    yield _second_scan(folder)
+    yield Figure("--help", f"{best_of(5, lambda: measure([*LIDARAUDIT, '--help'], folder)):.2f} s", "under 0.3 s")
+    yield _largest_tile(folder)
+
+
+def _scan(folder: Path, data: str, *options: str) -> list[str]:
+    return [*LIDARAUDIT, "scan", data, "--config", str(folder / "config.yaml"), "--workers", "2", *options]
+
+
+def _seconds(folder: Path, data: str, *options: str) -> float:
+    return measure(_scan(folder, data, *options), folder).seconds
+
+
+def _against_lasinfo(folder: Path, suffix: str, point_format: int, count: int) -> Figure:
+    what = f"scan of {count} tiles of 4 million points, {suffix.upper()} format {point_format}"
+    tiles = _linked(folder / "tiles", f".{suffix}", count)
+    _write_tile(tiles[0], 200, point_format)
+    _link(tiles)
+    ours = min(_seconds(folder, "tiles", "--no-cache") for _ in range(2))
+    value = f"{ours:.2f} s; lasinfo is not on PATH, so there is no ratio"
+    if lasinfo := shutil.which("lasinfo"):
+        theirs = best_of(1, lambda: subprocess.run([lasinfo, "-cd", "-i", *tiles], capture_output=True, check=True))
+        value = f"{theirs / ours:.1f} times as fast as lasinfo -cd ({ours:.2f} s against {theirs:.2f} s)"
+    shutil.rmtree(folder / "tiles")
+    return Figure(what, value, "at least 2 times")
+
+
+def _against_h5py(folder: Path) -> Figure:
+    clouds = _linked(folder / "clouds", ".h5", 200)
+    write_cloud(_repeated(read_cloud(SYNTHETIC / "spt3" / "town_a.h5"), 8), clouds[0])
+    _link(clouds)
+
+    def read_all() -> None:
+        for path in clouds:
+            with h5py.File(path) as file:
+                arrays: list[np.ndarray] = []
+                file.visititems(lambda _, item, to=arrays: to.append(item[()]) if hasattr(item, "shape") else None)
+
+    ours, theirs = min(_seconds(folder, "clouds", "--no-cache") for _ in range(2)), best_of(2, read_all)
+    shutil.rmtree(folder / "clouds")
+    value = f"{ours / theirs:.1f} times the time of reading them with h5py ({ours:.2f} s against {theirs:.2f} s)"
+    return Figure(f"scan of {len(clouds)} clouds of 1.3 million voxels", value, "at most 2 times")
+
+
+def _second_scan(folder: Path) -> Figure:
+    tiles = _linked(folder / "many", ".laz", 1400)
+    shutil.copyfile(SYNTHETIC / "raw" / "town_a.laz", tiles[0])
+    _link(tiles)
+    first, second = (_seconds(folder, "many") for _ in range(2))
+    return Figure("second scan of 1,400 unchanged tiles", f"{second:.2f} s, after {first:.2f} s", "under 2 s")
+
+
+def _largest_tile(folder: Path) -> Figure:
+    _write_tile(folder / "large.las", 3500, 0)
+    usage = measure(_scan(folder, "large.las", "--no-cache"), folder)
+    (folder / "large.las").unlink()
+    value = f"{usage.peak_bytes / 1e6:.0f} MB, in {usage.seconds:.1f} s"
+    return Figure("memory to scan a tile of 70 million points", value, "under 1 GB")
+
+
+def _linked(folder: Path, suffix: str, count: int) -> list[Path]:
+    folder.mkdir()
+    return [folder / f"{number}{suffix}" for number in range(count)]
+
+
+def _link(paths: list[Path]) -> None:
+    """Links spare the disk. Each is still read and checked on its own."""
+    for path in paths[1:]:
+        os.link(paths[0], path)
+
+
+def _write_tile(path: Path, towns: int, point_format: int) -> None:
+    """Synthetic towns, four deep for 6 points per square metre, in scan lines as a sensor records them."""
+    rng, town = np.random.default_rng(0), laspy.read(SYNTHETIC / "raw" / "town_a.laz")
+    header = laspy.LasHeader(version="1.4" if point_format >= 6 else "1.2", point_format=point_format)
+    header.scales, header.offsets = town.header.scales, town.header.offsets
+    header.add_crs(pyproj.CRS(32631))
+    across, source = int(np.ceil(np.sqrt(towns / 4))), np.tile(np.arange(len(town)), 4)
+    with laspy.open(path, "w", header=header) as writer:
+        for number in range(towns // 4):
+            xyz = town.xyz[source] + rng.normal(0, (0.3, 0.3, 0.02), (len(source), 3))
+            order = np.lexsort((xyz[:, 0], xyz[:, 1] // 0.4))
+            points = laspy.ScaleAwarePointRecord.zeros(len(source), header=header)
+            points.x, points.y, points.z = (xyz[order] + SIDE * np.array([*divmod(number, across), 0])).T
+            for name in ("intensity", "classification", "return_number", "number_of_returns"):
+                points[name] = np.asarray(town[name])[source[order]]
+            if point_format:
+                points.gps_time = number + np.arange(len(source)) * 1e-5
+            if "red" in header.point_format.dimension_names:
+                points.red, points.green, points.blue = (
+                    points.intensity // 16 + rng.integers(0, 8, (3, len(source)))
+                ) << 8
+            writer.write_points(points)
+
+
+def _repeated(cloud: Cloud, across: int) -> Cloud:
+    """Copies of a cloud, side by side."""
+    copies = range(across * across)
+    shifts = [np.float32(SIDE) * np.array([*divmod(copy, across), 0], np.float32) for copy in copies]
+
+    def repeated(number: int, key: str, value: np.ndarray | Ragged) -> np.ndarray | Ragged:
+        if isinstance(value, Ragged):
+            step = len(value.values[0]) if key == "sub" else 0
+            values = tuple(np.concatenate([v.astype(np.int64) + c * step for c in copies]) for v in value.values)
+            return replace(value, pointers=pointers_for(np.tile(value.sizes, len(copies))), values=values)
+        if key in ("edge_index", "super_index"):
+            step = cloud.counts[number + (key == "super_index")]
+            return np.concatenate([value.astype(np.int64) + copy * step for copy in copies], axis=-1)
+        if key == "pos":
+            return np.concatenate([value + shift for shift in shifts])
+        return value if key == "pos_offset" else np.concatenate([value] * len(copies))
+
+    levels = {n: {key: repeated(n, key, value) for key, value in level.items()} for n, level in cloud.levels.items()}
+    return replace(cloud, levels=levels, counts={n: count * len(copies) for n, count in cloud.counts.items()})
