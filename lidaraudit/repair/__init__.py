@@ -1,0 +1,1 @@
+"""Write repaired clouds and tiles."""
