@@ -15,6 +15,7 @@ from lidaraudit.audit.job import prepare
 from lidaraudit.audit.runs import run_gate, run_replay, run_scan
 from lidaraudit.config.settings import GateSettings, PathLike, Paths, ReplaySettings, ScanSettings, SettingsFile
 from lidaraudit.errors import AuditError
+from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
 from lidaraudit.results.audit import Audit, Status
@@ -43,10 +44,16 @@ def replay(
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
     command_line: Sequence[str] = (),
+    spt: PathLike | None = None,
+    python: PathLike | None = None,
     **options: Unpack[ReplaySettings],
 ) -> Audit:
-    """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given."""
-    return run_replay(prepare("replay", paths, settings, options, ReplaySettings), progress, command_line)
+    """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given.
+
+    With `spt`, the code of that checkout runs them, in the interpreter `python`. No settings file can ask for that.
+    """
+    own = Spt.given(spt, python)
+    return run_replay(prepare("replay", paths, settings, options, ReplaySettings), progress, command_line, own)
 
 
 def gate(
@@ -63,9 +70,16 @@ def gate(
     return run_gate(job, progress, command_line, update_baseline=update_baseline)
 
 
-def reproduce(case: PathLike, *, device: str = "auto") -> Audit:
+def reproduce(
+    case: PathLike, *, device: str = "auto", spt: PathLike | None = None, python: PathLike | None = None
+) -> Audit:
     """Run a saved case again. The audit passes when the batch no longer fails."""
-    from lidaraudit.replay.reproduce import reproduce_case
+    if own := Spt.given(spt, python):
+        from lidaraudit.live.reproduce import reproduce_live
 
-    result = reproduce_case(Path(case), device)
+        result = reproduce_live(Path(case), own, device)
+    else:
+        from lidaraudit.replay.reproduce import reproduce_case
+
+        result = reproduce_case(Path(case), device)
     return Audit("reproduce", reproduction=result, not_checked=result.not_checked)

@@ -42,10 +42,11 @@ CASE_FORMAT = 1
 SPLITS = ("train", "val", "test")
 SPLIT_OF_STAGE = {"train": "train", "sanity_check": "val", "validate": "val", "test": "test", "predict": "test"}
 JUDGED_AT = "OnTheFlyHorizontalEdgeFeatures"
+HOOK = "the batch hook"  # whatever runs outside the chain's own steps, such as collation
 # The crash rate is taken over at least this many batches, so that one early crash does not stop a run.
 MIN_BATCHES = 100
 FATAL = re.compile(
-    r"CUDA (error|driver|kernel|runtime)|CU(BLAS|DNN|SOLVER|SPARSE|RAND)_|cuDNN error|NCCL|device-side assert"
+    r"CUDA (error|driver|kernel|runtime)|CU(BLAS|DNN|SOLVER|SPARSE|RAND)_|cuDNN error|NCCL|NVIDIA driver|device-side assert"
     r"|out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc",
     re.IGNORECASE,
 )
@@ -162,9 +163,10 @@ def _level(data: Any) -> Level:
 
 
 def _faults(levels: dict[int, Level]) -> list[tuple[str, int]]:
-    """The gravest first."""
+    """The gravest first: lost parents, a lost edge list, an empty one."""
     orphans = [("broken", i) for i, level in levels.items() if i + 1 in levels and not level.has_parents]
-    return orphans + [("edgeless", i) for i, level in levels.items() if i > 0 and not level.edges]
+    edgeless = sorted((level.edges is not None, i) for i, level in levels.items() if i > 0 and not level.edges)
+    return orphans + [("edgeless", i) for _, i in edgeless]
 
 
 @dataclass
@@ -183,8 +185,8 @@ class Attempt:
     def note(self, step: str, batch: Any) -> None:
         levels = _hierarchy(batch)
         self.steps.append((step, {i: _level(data) for i, data in levels.items()}))
-        if self.judged is None and getattr(levels.get(1), "pos", None) is not None:
-            self.positions.append(levels[1].pos)
+        if self.judged is None and (pos := getattr(levels.get(1), "pos", None)) is not None:
+            self.positions.append(pos)
 
     def run_step(self, transform: Callable[[Any], Any], batch: Any) -> Any:
         if not self.steps:
@@ -200,7 +202,7 @@ class Attempt:
     def failure(self) -> dict[str, Any] | None:
         """The fields of lidaraudit's `Failure`, or None for a healthy batch."""
         exception = f"{type(self.error).__name__}: {self.error}" if self.error else ""
-        raised_in = (self.running or "the batch hook") if self.error else ""
+        raised_in = (self.running or HOOK) if self.error else ""
         judged, end = [] if self.judged is None else [self.judged], [] if self.error else [len(self.steps) - 1]
         for at in judged + end:
             for outcome, level in _faults(self.steps[at][1]):
@@ -210,6 +212,11 @@ class Attempt:
                     exception, raised_in = f"MissingParents: level {level} has no super_index", "the model"
                 return _failure(outcome, level, self.steps[at][0], exception, raised_in)
         return _failure("broken", None, raised_in, exception, raised_in) if self.error else None
+
+    def counts(self) -> list[dict[str, Any]]:
+        """Nodes and edges after each step. What the hook returned is left out when it is the last step's output."""
+        repeated = len(self.steps) > 1 and self.steps[-1] == (HOOK, self.steps[-2][1])
+        return [_step_counts(*step) for step in (self.steps[:-1] if repeated else self.steps)]
 
     def survivors(self, clouds: Sequence[Any]) -> dict[int, list[float]]:
         """The clouds with superpoints still in the batch, each with their middle in world coordinates."""
@@ -255,7 +262,7 @@ class Job:
     stage: str
     dataset: Tracked | None = None
     move: Callable[[list[Any]], Any] = list
-    config: Callable[[], dict[str, Any]] | None = None
+    datamodule: Any = None
 
     def attempt(self, clouds: Any, seed: int) -> Attempt:
         attempt = Attempt(seed)
@@ -271,7 +278,7 @@ class Job:
             attempt.error = error
             traceback.clear_frames(error.__traceback__)  # they hold the batch's tensors
         else:
-            attempt.note("the batch hook" if attempt.steps else "the chain", attempt.output)
+            attempt.note(HOOK, attempt.output)
         finally:
             for chain, transforms in originals:
                 chain.transforms = transforms
@@ -288,24 +295,25 @@ class Job:
         if len(suspects) == len(sources) > 1 and attempt.error and failure["outcome"] == "broken":
             alone = [self.attempt(self.reload([source]), attempt.seed).failure() for source in sources]
             suspects = [i for i in suspects if _kind(alone[i]) == _kind(failure)] or suspects
-        error, steps = attempt.error, attempt.steps[:-1] if attempt.steps[1:] and not attempt.error else attempt.steps
+        error = attempt.error
         return {
             **failure,
             "split": SPLIT_OF_STAGE[self.stage],
             "stage": self.stage,
             "chain_seed": attempt.seed,
             "device": self.device.type,
-            "clouds": [{"path": source.path, "load_seed": source.seed} for source in sources],
+            "clouds": [{"path": source.path} for source in sources],
+            "load_seeds": [source.seed for source in sources],
             "suspects": suspects,
             "centres": [{"cloud": i, "world": places[i]} for i in suspects if len(places.get(i, ())) == 3],
-            "steps": [_step_counts(*step) for step in steps],
+            "steps": attempt.counts(),
             "traceback": "".join(traceback.format_exception(type(error), error, error.__traceback__)) if error else "",
         }
 
 
 def _step_counts(step: str, levels: dict[int, Level]) -> dict[str, Any]:
     counts = [levels.get(i, Level(0, None, False)) for i in range(max(levels, default=-1) + 1)]
-    return {"step": step or "loaded", "nodes": [c.nodes for c in counts], "edges": [c.edges for c in counts]}
+    return {"step": step or "(loaded)", "nodes": [c.nodes for c in counts], "edges": [c.edges for c in counts]}
 
 
 def _kind(failure: Mapping[str, Any] | None) -> str:
@@ -319,14 +327,16 @@ def datamodule_job(datamodule: Any, hook: Callable[..., Any], device: torch.devi
     def move(clouds: list[Any]) -> Any:
         return datamodule.transfer_batch_to_device(datamodule.on_before_batch_transfer(clouds, index), device, index)
 
-    def config() -> dict[str, Any]:
-        target = f"{type(datamodule).__module__}.{type(datamodule).__qualname__}"
-        return {"datamodule": {**_plain(datamodule.hparams), "_target_": target}}
-
     chains = [getattr(datamodule, f"on_device_{split}_transform", None) for split in SPLITS]
     dataset = getattr(datamodule, f"{SPLIT_OF_STAGE[stage]}_dataset", None)
     tracked = dataset if isinstance(dataset, Tracked) else None
-    return Job(lambda clouds: hook(clouds, index), chains, device, stage, tracked, move, config)
+    return Job(lambda clouds: hook(clouds, index), chains, device, stage, tracked, move, datamodule)
+
+
+def config_text(datamodule: Any) -> str:
+    """Resolved settings that build the same datamodule again."""
+    target = f"{type(datamodule).__module__}.{type(datamodule).__qualname__}"
+    return yaml.safe_dump({"datamodule": {**_plain(datamodule.hparams), "_target_": target}})
 
 
 def _plain(value: Any) -> Any:
@@ -341,22 +351,21 @@ def _plain(value: Any) -> Any:
     return value if type(value) in (type(None), bool, int, float) else str(value)
 
 
-def _write_case(folder: Path, record: dict[str, Any], config: dict[str, Any] | None, copies: dict[str, Path]) -> None:
+def _write_case(folder: Path, record: dict[str, Any], datamodule: Any, copies: dict[str, Path]) -> None:
     """`copies` says where earlier cases keep each cloud, so that it is stored once."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         draft, clouds = Path(scratch, "case"), []
         (draft / "clouds").mkdir(parents=True)
         for i, cloud in enumerate(record["clouds"]):
-            file = f"clouds/{i}/{Path(cloud['path']).name}"
-            (draft / file).parent.mkdir()
+            file = f"clouds/{i}-{Path(cloud['path']).name[-100:]}"
             try:
                 os.link(copies[cloud["path"]], draft / file)
             except (KeyError, OSError):
                 shutil.copyfile(cloud["path"], draft / file)
             clouds.append({**cloud, "file": file, "sha256": hashlib.sha256((draft / file).read_bytes()).hexdigest()})
         (draft / "case.json").write_text(json.dumps({**record, "clouds": clouds}, indent=1), encoding="utf-8")
-        if config:
-            (draft / "config.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
+        if datamodule is not None:
+            (draft / "config.yaml").write_text(config_text(datamodule), encoding="utf-8")
         draft.rename(folder)
     copies.update((cloud["path"], folder / cloud["file"]) for cloud in clouds)
 
@@ -508,7 +517,7 @@ class Guard(pl.Callback):
         paths = [cloud["path"] for cloud in record["clouds"]]
         rates = {i: self._total["cloud", paths[i]] / (self._total["seen", paths[i]] or 1) for i in record["suspects"]}
         blamed = max(rates, key=rates.__getitem__, default=None)
-        record = {"format": CASE_FORMAT, "source": "guard", **record, "blamed": blamed}
+        record = {"format": CASE_FORMAT, "source": "guard", **record, "blamed": blamed, "key": "", "radius": None}
         record.update(rank=self.rank, epoch=self.epoch, global_step=self.step, versions=versions(), command=sys.argv)
         kind, folder = (record["split"], _kind(record), record["step"]), self._folder()
         case = (kind, None if blamed is None else paths[blamed])
@@ -521,7 +530,7 @@ class Guard(pl.Callback):
                 self._cases.add(case)
                 names = (folder / f"case-rank{self.rank}-{number:03d}" for number in itertools.count(1))
                 free = next(name for name in names if not name.exists())
-                _write_case(free, record, job.config() if job.config else None, self._copies)
+                _write_case(free, record, job.datamodule, self._copies)
         except OSError as error:
             self._warn_once("write", f"cannot write to {folder}: {error}")
         what = record["exception"] or "no exception"
@@ -549,7 +558,7 @@ class Guard(pl.Callback):
         )
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        attributes = vars(trainer.datamodule)  # type: ignore[attr-defined]
+        attributes: Any = vars(trainer.datamodule)  # type: ignore[attr-defined]
         hook: Any = attributes.get("on_after_batch_transfer")
         if getattr(hook, "func", None) is _guarded_hook:
             attributes["on_after_batch_transfer"] = hook.args[-1]
@@ -566,7 +575,7 @@ class Guard(pl.Callback):
             for logger in trainer.loggers:
                 logger.log_metrics({**metrics, "epoch": trainer.current_epoch}, step=trainer.global_step)
             if any(value for name, value in metrics.items() if name.endswith("/failures")):
-                counts = (f"{name}={value:.3g}" for name, value in metrics.items() if value)
+                counts = (f"{name.partition('/')[2]}={value:g}" for name, value in metrics.items() if value)
                 log.warning("lidaraudit guard, epoch %d: %s", trainer.current_epoch, ", ".join(counts))
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

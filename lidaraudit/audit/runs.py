@@ -10,6 +10,7 @@ from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks
 from lidaraudit.errors import AuditError
+from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.results.audit import Audit
@@ -28,8 +29,8 @@ def run_scan(job: Job, progress: Progress, *, update_baseline: bool) -> Audit:
     return audit
 
 
-def run_replay(job: Job, progress: Progress, command_line: Sequence[str]) -> Audit:
-    audit = _replay(job, job.audit(), job.replay_options(command_line), progress)
+def run_replay(job: Job, progress: Progress, command_line: Sequence[str], spt: Spt | None = None) -> Audit:
+    audit = _replay(job, job.audit(), job.replay_options(command_line), progress, spt=spt)
     if audit.passed and audit.replay and not audit.replay.train.batches:
         return replace(audit, error="There was no training batch to replay.")
     return audit
@@ -82,12 +83,22 @@ def _scan(job: Job, progress: Progress, hook: CloudHook | None = None) -> Audit:
 
 
 def _replay(
-    job: Job, audit: Audit, options: ReplayOptions, progress: Progress, store: "SkeletonStore | None" = None
+    job: Job,
+    audit: Audit,
+    options: ReplayOptions,
+    progress: Progress,
+    store: "SkeletonStore | None" = None,
+    spt: Spt | None = None,
 ) -> Audit:
     config = job.needed_config()
-    from lidaraudit.replay.run import replay_dataset
+    if spt:
+        from lidaraudit.live.run import replay_live
 
-    result = replay_dataset(job.dataset, config, options, progress, store)
+        result = replay_live(job.dataset, config, options, spt, progress)
+    else:
+        from lidaraudit.replay.run import replay_dataset
+
+        result = replay_dataset(job.dataset, config, options, progress, store)
     findings = worst_first(dict.fromkeys((*job.dataset.findings, *result.findings)))
     result = replace(result, findings=findings)
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from lidaraudit.cli import flags
+from lidaraudit.cli.guard import spt_flags
 from lidaraudit.cli.reporting import reports
 from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
@@ -11,6 +12,7 @@ from lidaraudit.results.audit import Audit
 @click.command
 @flags.input_flags
 @flags.replay_flags
+@spt_flags
 @flags.run_flags
 @reports
 def replay(progress: Progress, **given: Any) -> Audit:

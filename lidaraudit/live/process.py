@@ -1,0 +1,104 @@
+"""The user's interpreter, running the driver."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from lidaraudit.config.settings import PathLike
+from lidaraudit.errors import AuditError
+
+_LOG_TAIL = 20_000  # bytes
+
+
+@dataclass(frozen=True)
+class Spt:
+    """Only ever made from flags or keywords: no file can name code to run."""
+
+    checkout: Path
+    python: str
+
+    @staticmethod
+    def given(checkout: PathLike | None, python: PathLike | None) -> "Spt | None":
+        if checkout is None:
+            if python is not None:
+                raise AuditError("--python is the interpreter for --spt. Give SPT's checkout with --spt.")
+            return None
+        folder = Path(checkout).expanduser()
+        if not os.fspath(checkout) or not folder.is_dir():
+            raise AuditError(f"--spt is {os.fspath(checkout)!r}, which is not a folder. Give your checkout of SPT.")
+        found = sys.executable if python is None else shutil.which(os.path.expanduser(python))  # noqa: PTH111
+        if found is None:
+            raise AuditError(f"--python is {python}, which is not a program. Give the interpreter that you train with.")
+        # Not resolved: a virtual environment's interpreter is a link, and is known by its own place.
+        return Spt(folder.absolute(), str(Path(found).absolute()))
+
+
+def check_device(name: str) -> str:
+    """Whether it exists is for the user's torch to say."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise AuditError(f"The device is {name!r}; it must be auto, cpu, cuda or cuda:N.")
+    return name
+
+
+class Process:
+    def __init__(self, spt: Spt, child: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
+        assert child.stdin and child.stdout
+        self._spt, self._child, self._log = spt, child, log
+        self._requests, self._replies = child.stdin, child.stdout
+        self._doing = ""
+
+    def send(self, doing: str, call: str, **arguments: Any) -> None:
+        """`doing` says, in an error, what it was about."""
+        self._doing = doing
+        with suppress(OSError):  # `receive` says why it has gone
+            self._requests.write(json.dumps({"call": call, **arguments}, default=str).encode() + b"\n")
+            self._requests.flush()
+
+    def receive(self) -> dict[str, Any]:
+        reply = {"error": "", "see_log": True}
+        for line in self._replies:
+            with suppress(ValueError):  # a wrapper script may print before the driver starts
+                if line.startswith(b"{"):
+                    reply = json.loads(line)
+                    break
+        if "error" not in reply:
+            return reply
+        cause = " ".join(str(reply["error"]).split()) or f"it ended with status {self._child.wait()}"
+        logged = self._last_error() if reply.get("see_log") else ""
+        raise AuditError(f"{self._spt.python} failed in {self._spt.checkout} while {self._doing}: {cause}.{logged}")
+
+    def ask(self, doing: str, call: str, **arguments: Any) -> dict[str, Any]:
+        self.send(doing, call, **arguments)
+        return self.receive()
+
+    def _last_error(self) -> str:
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
+        errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", self._log.read().decode(errors="replace"), re.MULTILINE)
+        return f" Its last error: {errors[-1][:500].strip()}" if errors else ""
+
+
+@contextmanager
+def launch(spt: Spt, threads: int | None = None) -> Iterator[Process]:
+    command = [spt.python, str(Path(__file__).with_name("driver.py")), str(spt.checkout)]
+    environment = {**os.environ, **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
+    with tempfile.TemporaryFile() as log:
+        try:
+            child = subprocess.Popen(
+                command, cwd=spt.checkout, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            )
+        except OSError as error:
+            raise AuditError(f"Cannot run {spt.python}: {error.strerror}.") from error
+        with suppress(BrokenPipeError), child:
+            try:
+                yield Process(spt, child, log)
+            finally:
+                child.kill()
