@@ -7,7 +7,7 @@ import numpy as np
 from lidaraudit.formats.cloud import Cloud, Histogram, Instances, Ragged, pointers_for
 from lidaraudit.formats.subset import subset
 
-_TOTALS = ("y", "obj", "node_size")  # the keys that add up a node's children
+_TOTALS = {"y", "obj", "node_size"}  # the keys that add up a node's children
 
 
 def prune(cloud: Cloud, removed: np.ndarray) -> Cloud:
@@ -15,6 +15,7 @@ def prune(cloud: Cloud, removed: np.ndarray) -> Cloud:
 
     The other nodes keep their order and their features. It works on whichever keys were loaded.
     """
+    cloud = _with_voxel_parents(cloud)
     kept = np.ones(cloud.counts[1], bool)
     kept[removed] = False
     nodes = {1: np.flatnonzero(kept)}
@@ -22,13 +23,11 @@ def prune(cloud: Cloud, removed: np.ndarray) -> Cloud:
         nodes[0] = np.flatnonzero(kept[parent])
     for level in range(1, cloud.top):
         nodes[level + 1] = np.unique(_parents(cloud, level)[nodes[level]])
-    pruned = subset(cloud, nodes)
+    pruned = replace(subset(cloud, nodes), stored=cloud.stored)
     for level in range(1, cloud.top):
         below, above = pruned.levels[level], pruned.levels[level + 1]
         for key in below.keys() & above.keys() & _TOTALS:
             above[key] = _totals(below[key], above[key], _parents(pruned, level))
-    if 0 not in nodes:
-        return _with_unloaded_voxels(pruned, cloud)
     if (neighbours := pruned.indices(0, "neighbor_index")) is not None:
         numbers = np.full(cloud.counts[0] + 1, -1)  # SPT marks a missing neighbour with -1
         numbers[nodes[0]] = np.arange(len(nodes[0]))
@@ -50,17 +49,14 @@ def _parents(cloud: Cloud, level: int) -> np.ndarray:
     return np.asarray(cloud.indices(level, "super_index"))
 
 
-def _with_unloaded_voxels(pruned: Cloud, cloud: Cloud) -> Cloud:
-    """A cloud that was read for its skeleton keeps what it had of level 0, such as its offset."""
-    if 0 not in cloud.levels:
-        return pruned
-    voxels = pruned.children(1)
-    return replace(
-        pruned,
-        levels={0: cloud.levels[0], **pruned.levels},
-        counts={0: int(voxels.pointers[-1]) if voxels else cloud.counts[0], **pruned.counts},
-        stored=cloud.stored,
-    )
+def _with_voxel_parents(cloud: Cloud) -> Cloud:
+    """A cloud that was read for its skeleton alone has this link in one direction only."""
+    voxels = cloud.children(1)
+    if 0 not in cloud.levels or "super_index" in cloud.levels[0] or voxels is None:
+        return cloud
+    parent = np.empty(cloud.counts[0], np.int64)
+    parent[voxels.values[0]] = voxels.owners
+    return replace(cloud, levels=cloud.levels | {0: cloud.levels[0] | {"super_index": parent}})
 
 
 def _totals(below: np.ndarray | Ragged, old: np.ndarray | Ragged, parent: np.ndarray) -> np.ndarray | Ragged:
