@@ -25,7 +25,13 @@ Result = TypeVar("Result")
 DEFAULT_TIMEOUT = 600.0
 MAX_DEFAULT_WORKERS = 16  # more than this wait for the disk, and each may hold a gigabyte
 _START = "import sys; sys.path[:] = sys.argv[1:]; from lidaraudit.workers import serve; serve()"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_TUNING = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "RAYON_NUM_THREADS": "4",  # the LAZ decoder's, which keep the cores busy when few files are left
+    # glibc would hand each file's arrays back to the kernel, and faulting them in again costs as much as reading them.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 def default_workers() -> int:
@@ -147,7 +153,7 @@ def _start() -> subprocess.Popen[bytes]:
             [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | _ONE_THREAD,
+            env=os.environ | _TUNING,
             start_new_session=True,
         )
     except OSError as error:

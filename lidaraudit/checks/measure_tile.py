@@ -25,7 +25,7 @@ _DENSITY_OF_DEGREES = 1e6  # a point to each square millimetre, if they were met
 
 
 def measure_tile(path: Path, probe: Probe) -> TileFacts:
-    with open_tile(path, basic_fields(colour=probe.colour)) as tile, Store() as store:
+    with open_tile(path, basic_fields(colour=probe.colour, intensity=probe.intensity)) as tile, Store() as store:
         tally = _Tally(tile, probe)
         for chunk in tile.chunks():
             for start in range(0, len(chunk), BLOCK):
@@ -60,7 +60,8 @@ class _Tally:
     def __init__(self, tile: Tile, probe: Probe) -> None:
         names = tile.header.point_format.dtype().names
         self.dimensions = frozenset(name for name, channels in _CHANNELS.items() if channels[0] in names)
-        self.decoded = {name: _CHANNELS[name] for name in self.dimensions if probe.colour or name != "rgb"}
+        wanted = {"intensity": probe.intensity, "rgb": probe.colour}
+        self.decoded = {name: _CHANNELS[name] for name in self.dimensions if wanted[name]}
         self.extended = tile.header.point_format.id >= 6
         self.intensity_limit = probe.intensity_limit
         self.classes: Counter[int] = Counter()

@@ -42,6 +42,7 @@ class Probe:
     ground: GroundFilter | None
     voxel: float
     colour: bool
+    intensity: bool
     intensity_limit: float
     island_share: float
     duplicate_share: float
@@ -70,6 +71,7 @@ class Settings:
             ground=self._ground(),
             voxel=voxel if config else USUAL_VOXEL,
             colour=not config or "rgb" in self.stored_features,
+            intensity=bool(most_intense) or "intensity" in self.stored_features,
             intensity_limit=most_intense * limits.intensity_factor if most_intense else math.inf,
             island_share=limits.island_share,
             duplicate_share=limits.duplicate_share,

@@ -3,8 +3,10 @@
 import io
 import math
 import re
+import stat
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -32,9 +34,12 @@ _BOOKKEEPING = ("_not_indexable_", "_slice_dict", "_inc_dict", "_num_graphs")
 def read_cloud(path: Path, wanted: KeyFilter = lambda level, key: True) -> Cloud:
     """Read the wanted keys of a cloud. Raises `UnreadableError` when it is damaged or in no known layout."""
     try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadableError("it is not a regular file")
         with h5py.File(path, "r", locking=False) as file:
-            return _Reader(file, path.stat().st_size).cloud(wanted)
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            return _Reader(file, status.st_size).cloud(wanted)
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise UnreadableError(_cause(error)) from error
 
 
@@ -61,7 +66,7 @@ class _Reader:
             places = self._places(group)
             if places.get("pos") != "":
                 raise UnreadableError(f"level {number} has no positions, so the file may be half written")
-            shape = self._dataset(group, "pos").shape
+            shape = self._dataset(group, "pos")[1]
             if len(shape) != 2 or shape[1] != 3:
                 raise UnreadableError(f"level {number} has positions of shape {shape}, not (n, 3)")
             levels[number] = {key: self._value(group, at, key) for key, at in places.items() if wanted(number, key)}
@@ -71,9 +76,9 @@ class _Reader:
     def _places(self, group: h5py.Group) -> dict[str, str]:
         """Each key of a level, with the container that holds it ("" for a plain array)."""
         places = {}
-        for name in group:
+        for name in _names(group):
             if name in _CONTAINERS:
-                places.update(dict.fromkeys(_member(group, name, h5py.Group), name))
+                places.update(dict.fromkeys(_names(_group(group, name)), name))
             elif name not in _BOOKKEEPING:
                 places[name] = ""
         return places
@@ -81,7 +86,7 @@ class _Reader:
     def _value(self, level: h5py.Group, container: str, key: str) -> np.ndarray | Ragged:
         if not container:
             return self._array(level, key)
-        group = _member(level[container], key, h5py.Group)
+        group = _group(level, f"{container}/{key}")
         if container == "_cluster_":
             return Children(*self._lists(group, _CHILDREN[self.layout]))
         if container != "_csr_":
@@ -103,36 +108,59 @@ class _Reader:
         return pointers, values
 
     def _array(self, group: h5py.Group, name: str) -> np.ndarray:
-        return np.asarray(self._dataset(group, name)[()])
+        dataset, shape, dtype = self._dataset(group, name)
+        array = np.empty(shape, dtype.newbyteorder("="))
+        if array.size:
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+        return array
 
-    def _dataset(self, group: h5py.Group, name: str) -> h5py.Dataset:
-        """A numeric dataset whose shape the file can really hold, so that reading it is safe."""
-        dataset = _member(group, name, h5py.Dataset)
+    def _dataset(self, group: h5py.Group, name: str) -> tuple[h5py.h5d.DatasetID, tuple[int, ...], np.dtype]:
+        """A numeric dataset whose shape the file can really hold, so that reading it is safe.
+
+        It is h5py's low-level handle: making a `Dataset` takes longer than reading most arrays.
+        """
+        dataset = _handle(group, name, h5py.h5d.DatasetID)
         dtype, shape = dataset.dtype, dataset.shape
-        if dtype.kind not in "biuf" or shape is None:
-            raise UnreadableError(f"{dataset.name} does not hold numbers")
-        claimed, held = math.prod(shape) * dtype.itemsize, min(dataset.id.get_storage_size(), self.size)
-        if claimed > held and claimed > held * (MAX_COMPRESSION if dataset.compression else 1):
-            raise UnreadableError(f"{dataset.name} claims {claimed:,} bytes, but the file holds {held:,} for it")
-        return dataset
+        if dtype.kind not in "biuf" or dtype.itemsize > 8 or shape is None:
+            raise UnreadableError(f"{_place(group, name)} does not hold numbers")
+        claimed, held = math.prod(shape) * dtype.itemsize, min(dataset.get_storage_size(), self.size)
+        if claimed > held and claimed > held * MAX_COMPRESSION * bool(dataset.get_create_plist().get_nfilters()):
+            raise UnreadableError(f"{_place(group, name)} claims {claimed:,} bytes, but the file holds {held:,} for it")
+        return dataset, shape, dtype
 
 
-def _member(group: h5py.Group, name: str, kind: type) -> h5py.Group | h5py.Dataset:
-    member = group.get(name)
-    if not isinstance(member, kind):
-        place = f"{group.name.rstrip('/')}/{name}"
-        raise UnreadableError(f"{place} is {'missing' if member is None else 'not laid out as SPT writes it'}")
-    return member
+def _handle(group: h5py.Group, name: str, kind: type) -> Any:
+    try:
+        handle = h5py.h5o.open(group.id, name.encode())
+    except KeyError as error:
+        raise UnreadableError(f"{_place(group, name)} is missing or damaged") from error
+    if not isinstance(handle, kind):
+        raise UnreadableError(f"{_place(group, name)} is not laid out as SPT writes it")
+    return handle
+
+
+def _group(parent: h5py.Group, name: str) -> h5py.Group:
+    return h5py.Group(_handle(parent, name, h5py.h5g.GroupID))
+
+
+def _names(group: h5py.Group) -> list[str]:
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)
+    return [name.decode() for name in names]
+
+
+def _place(group: h5py.Group, name: str) -> str:
+    return f"{group.name.rstrip('/')}/{name}"
 
 
 def _find_levels(file: h5py.File) -> tuple[Layout, dict[int, h5py.Group]]:
-    matches = [match for name in file if (match := re.fullmatch(r"(partition|level)_(\d{1,4})", str(name)))]
+    matches = [match for name in _names(file) if (match := re.fullmatch(r"(partition|level)_(\d{1,4})", name))]
     if not matches and "pos" in file:
         return Layout.SPT_3, {0: file}
     if len({match[1] for match in matches}) != 1:
         raise UnreadableError("it is in no known layout: it needs partition_<i> or level_<i> groups")
     spt3 = matches[0][1] == "level"
-    groups = {int(m[2]): _member(file, m[0], h5py.Group) for m in sorted(matches, key=lambda m: int(m[2]))}
+    groups = {int(m[2]): _group(file, m[0]) for m in sorted(matches, key=lambda m: int(m[2]))}
     first = int(file.attrs.get("start_i_level", 0)) if spt3 else 0
     if list(groups) != list(range(first, first + len(groups))) or max(groups) >= MAX_LEVELS:
         raise UnreadableError(f"its levels {list(groups)} do not count up from {first}, or pass {MAX_LEVELS - 1}")

@@ -60,9 +60,10 @@ def open_tile(path: Path, fields: DecompressionSelection = ALL_FIELDS) -> Iterat
         yield tile
 
 
-def basic_fields(*, colour: bool) -> DecompressionSelection:
-    """Position, return number, class and intensity."""
-    fields = DecompressionSelection.base().decompress_z().decompress_classification().decompress_intensity()
+def basic_fields(*, colour: bool, intensity: bool) -> DecompressionSelection:
+    """Position, return number and class, and the others that are asked for."""
+    fields = DecompressionSelection.base().decompress_z().decompress_classification()
+    fields = fields.decompress_intensity() if intensity else fields
     return fields.decompress_rgb() if colour else fields
 
 
