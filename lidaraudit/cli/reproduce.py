@@ -15,8 +15,8 @@ from lidaraudit.results.audit import Audit
 def reproduce(progress: Progress, case: str, device: str | None, spt: str | None, python: str | None) -> Audit:
     """Run a saved case again, step by step.
 
-    CASE is a folder that replay, gate or the guard wrote; the dataset is not needed. Exits 1 when the batch fails again, and 0
-    when it no longer does.
+    CASE is a folder that replay, gate or the guard wrote; the dataset is not needed. Exits 1 when the batch
+    fails again, and 0 when it no longer does.
     """
     from lidaraudit import api
 
