@@ -1,7 +1,7 @@
 """Get the facts of every file, from the cache or from a worker."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -65,26 +65,34 @@ def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading
     """Runs in a worker, which imports only the libraries that its kind of file needs."""
     before, extra = stamp(task.path), None
     facts: Facts
-    try:
-        if task.kind == "tile":
-            from lidaraudit.checks.measure_tile import measure_tile
+    if task.kind == "tile":
+        from lidaraudit.checks.measure_tile import measure_tile
 
+        with _blaming_the_file():
             facts = measure_tile(task.path, probe)
-        else:
-            from lidaraudit.checks.measure_cloud import measure_cloud
-            from lidaraudit.formats.hdf5 import read_cloud
+    else:
+        from lidaraudit.checks.measure_cloud import measure_cloud
+        from lidaraudit.formats.hdf5 import read_cloud
 
+        with _blaming_the_file():
             cloud = read_cloud(task.path)
             facts = measure_cloud(cloud, probe)
-    except (UnreadableError, AuditError, MemoryError, ImportError):
-        raise
-    except Exception as error:  # one odd file must not end the run, and must not pass
-        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error
-    if stamp(task.path) != before:
-        raise UnreadableError("it changed while it was being read")
-    if hook and task.kind == "cloud":
         try:
-            extra = hook(cloud)
+            with _blaming_the_file():
+                extra = hook(cloud) if hook else None
         except UnreadableError as error:
             extra = error
+    if stamp(task.path) != before:
+        raise UnreadableError("it changed while it was being read")
     return Reading(facts, before, extra)
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """Content that nobody foresaw must not end the run, and must not pass."""
+    try:
+        yield
+    except (UnreadableError, AuditError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error

@@ -21,18 +21,7 @@ def find_islands(
     points: Points, radius: float, *, flat: bool, largest_share: float, fine: Cells | None = None
 ) -> Islands | None:
     """With `flat`, distances are in XY alone. `fine` are cells of these points, reused when they are small enough."""
-    axes = 2 if flat else 3
-    side = radius / (2 * math.sqrt(axes))  # any two points of touching cells are then within the radius
-    if fine and fine.grid.metres.max() <= side:
-        cells = fine.stacked(fine.grid.shape[2] if flat else int(side / fine.grid.metres[2]))
-    else:
-        cells = Cells.of(points, (side, side, math.inf if flat else side))
-    labels = _join(np.arange(len(cells.keys)), *_touching(cells))
-    if labels.any():
-        labels = _join_within(cells, labels, radius, axes)
-    sizes = np.bincount(labels, cells.counts).astype(np.int64)
-    groups = np.argsort(-sizes, kind="stable")[1:]
-    groups = groups[(sizes[groups] > 0) & (sizes[groups] <= largest_share * points.count)]
+    cells, labels, sizes, groups = _grouped(points, radius, flat, largest_share, fine)
     if not len(groups):
         return None
     largest = groups[:ISLANDS_KEPT]
@@ -44,6 +33,31 @@ def find_islands(
             central = (((members - members.mean(axis=1)[:, None]) * points.step[:, None]) ** 2).sum(axis=0).argmin()
             islands.append(Island(int(sizes[group]), points.world(members[:, central])))
     return Islands(len(groups), int(sizes[groups].sum()), tuple(islands))
+
+
+def island_cells(points: Points, radius: float, *, flat: bool, largest_share: float) -> Cells:
+    """The cells that hold the islands' points, and no others."""
+    cells, labels, _, groups = _grouped(points, radius, flat, largest_share, None)
+    chosen = np.isin(labels, groups)
+    return Cells(cells.grid, cells.keys[chosen], cells.counts[chosen])
+
+
+def _grouped(
+    points: Points, radius: float, flat: bool, largest_share: float, fine: Cells | None
+) -> tuple[Cells, np.ndarray, np.ndarray, np.ndarray]:
+    """The cells, the group of each, the points in each group, and the groups that are islands, largest first."""
+    axes = 2 if flat else 3
+    side = radius / (2 * math.sqrt(axes))  # any two points of touching cells are then within the radius
+    if fine and fine.grid.metres.max() <= side:
+        cells = fine.stacked(fine.grid.shape[2] if flat else int(side / fine.grid.metres[2]))
+    else:
+        cells = Cells.of(points, (side, side, math.inf if flat else side))
+    labels = _join(np.arange(len(cells.keys)), *_touching(cells))
+    if labels.any():
+        labels = _join_within(cells, labels, radius, axes)
+    sizes = np.bincount(labels, cells.counts).astype(np.int64)
+    groups = np.argsort(-sizes, kind="stable")[1:]
+    return cells, labels, sizes, groups[(sizes[groups] > 0) & (sizes[groups] <= largest_share * points.count)]
 
 
 def _touching(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
