@@ -1,4 +1,4 @@
-"""Every way in which SPT 2 and SPT 3 sample differently."""
+"""Every way in which SPT 2 and SPT 3 run a chain differently."""
 
 from dataclasses import dataclass
 
@@ -30,6 +30,20 @@ class Rules:
     """`SampleSubNodes` does nothing when `low == high`."""
     nano_leaves_out_voxels: bool
     """Nano models do not load level 0."""
+    widens_on_load: bool
+    """Every integer key is loaded as int64."""
+    takes_dtype_names: bool
+    """`NAGCast` accepts a type written as text."""
+    takes_key_lists: bool
+    """Jitter and dropout accept a list of keys."""
+    drops_up_to_level: bool
+    """To the dropouts, the level 'i-' includes i."""
+    counts_level_settings: bool
+    """A step raises when it has not exactly one setting for each level."""
+    joins_keys_at_once: bool
+    """`NAGAddKeysTo` concatenates once, even when it found nothing."""
+    atomic_adjacency: str
+    """The name of the instance graph that joins superpoints whose voxels are close."""
 
 
 RULES: dict[Generation, Rules] = {
@@ -46,6 +60,13 @@ RULES: dict[Generation, Rules] = {
         samples_edges_by_top_bounds=False,
         skips_equal_sub_levels=False,
         nano_leaves_out_voxels=False,
+        widens_on_load=True,
+        takes_dtype_names=False,
+        takes_key_lists=False,
+        drops_up_to_level=True,
+        counts_level_settings=False,
+        joins_keys_at_once=False,
+        atomic_adjacency="radius",
     ),
     3: Rules(
         generation=3,
@@ -60,5 +81,12 @@ RULES: dict[Generation, Rules] = {
         samples_edges_by_top_bounds=True,
         skips_equal_sub_levels=True,
         nano_leaves_out_voxels=True,
+        widens_on_load=False,
+        takes_dtype_names=True,
+        takes_key_lists=True,
+        drops_up_to_level=False,
+        counts_level_settings=True,
+        joins_keys_at_once=True,
+        atomic_adjacency="radius-atomic",
     ),
 }

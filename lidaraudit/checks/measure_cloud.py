@@ -57,7 +57,7 @@ def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
         outline=outline(cloud),
         nodes=cloud.counts,
         edges={number: _edge_count(cloud, number) for number in cloud.levels if number},
-        hierarchy_faults=(*(KeyFault(*astuple(fault)) for fault in hierarchy_faults(cloud)), *_row_faults(cloud)),
+        hierarchy_faults=(*(KeyFault(*astuple(fault)) for fault in hierarchy_faults(cloud)), *row_faults(cloud)),
         edge_faults=tuple(KeyFault(*astuple(fault)) for fault in edge_faults(cloud)),
         non_finite=tuple(_non_finite(cloud)),
         label_widths=widths,
@@ -109,7 +109,7 @@ def _classes(cloud: Cloud, level: int) -> dict[int, int]:
     return {label: int(count) for label, count in enumerate(totals) if 0 < count < np.inf}
 
 
-def _row_faults(cloud: Cloud) -> Iterator[KeyFault]:
+def row_faults(cloud: Cloud) -> Iterator[KeyFault]:
     for number, level in cloud.levels.items():
         for key, value in level.items():
             rows = len(value) if isinstance(value, Ragged) or value.ndim else 1

@@ -28,8 +28,9 @@ _GRAPH_EDGES |= _takes(source_pc_sort=False, keys=None)
 _INSTANCES = _takes(level=1, num_classes=None, adjacency_mode="radius", k_max=30, radius=1, use_batch=True)
 _INSTANCES |= _takes(centroid_mode="iou", centroid_level=1, smooth_affinity=True)
 _HISTOGRAMS = _takes(mode="mean", hist_key=None, hist_size=None, inplace=False)
-_CAST_2 = _takes(fp_dtype="float32", int_dtype="int64", rgb_to_float=True)
-_CAST_3 = _takes(fp_dtype="float32", int_dtype="int64", pos_dtype=None, rgb_to_float=True, optimal_int_dtype=False)
+_CAST_2 = _takes(fp_dtype="torch.float", int_dtype="torch.long", rgb_to_float=True)
+_CAST_3 = _takes(fp_dtype="torch.float", int_dtype="torch.long", pos_dtype=None, rgb_to_float=True)
+_CAST_3 |= _takes(optimal_int_dtype=False)
 
 _SHARED = {
     "AddKeysTo": _ADD_KEYS,

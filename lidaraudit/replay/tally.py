@@ -18,11 +18,14 @@ class FailedBatch:
     clouds: tuple[int, ...]
     failure: Failure
     centres: tuple[Centre, ...] = ()
+    culprits: tuple[int, ...] = ()
+    """Places in the batch, when the fault is known to lie in those clouds."""
 
     @property
     def suspects(self) -> list[int]:
-        """The clouds that it was cropped in or, with no crop, all of them."""
-        return list(dict.fromkeys([self.clouds[centre.cloud] for centre in self.centres] or self.clouds))
+        """Its culprits, or else the clouds that it was cropped in or, with no crop, all of them."""
+        slots = self.culprits or [centre.cloud for centre in self.centres]
+        return list(dict.fromkeys([self.clouds[slot] for slot in slots] or self.clouds))
 
 
 class Tallier:
