@@ -9,6 +9,7 @@ from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks
+from lidaraudit.dataset.stages import stage_clouds
 from lidaraudit.errors import AuditError
 from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress
@@ -61,8 +62,9 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
     if not (audit.replay and audit.replay.train.batches):
         audit = _leaving_out(audit, "No training batch was replayed.")
         if not audit.interrupted:
-            hint = "" if job.dataset.clouds else " Use --scan-only for raw tiles alone."
-            audit = replace(audit, error=f"The gate replayed nothing. {obstacle}{hint}".strip())
+            if not job.dataset.clouds:
+                obstacle = "There are no preprocessed clouds. To gate raw tiles alone, give --scan-only."
+            audit = replace(audit, error=f"The gate replayed nothing. {obstacle or 'No training cloud is usable.'}")
     return policy.judge(audit)
 
 
@@ -105,7 +107,9 @@ def _replay(
     if config.max_epochs and result.epochs_planned < config.max_epochs:
         shortfall = f"The config trains for {config.max_epochs:,} epochs; {result.epochs_planned:,} were asked for."
         audit = _leaving_out(audit, shortfall)
-    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked)
+    stages = stage_clouds(job.dataset, config)
+    idle = [f"The {split} chain was not run: it has no clouds." for split in config.chains if not stages.get(split)]
+    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked, *idle)
 
 
 def _leaving_out(audit: Audit, *sentences: str) -> Audit:

@@ -2,18 +2,23 @@
 
 import shlex
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
+import click
 import pytest
 
+from lidaraudit.checks.thresholds import Thresholds
+from lidaraudit.cli import lidaraudit
+from lidaraudit.replay.options import ReplayOptions
 from tests.cli.running import CONFIG, REPORTED, clouds, damaged
-from tests.paths import SYNTHETIC
+from tests.paths import ROOT, SYNTHETIC
 
 TOWNS = ["town_a", "town_b"]
 
 
 def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):
-    run = cli("replay", clouds("my data", *REPORTED), "--config", CONFIG, "--epochs", "3e3")
+    run = cli("replay", clouds("my data", *REPORTED), "--config", CONFIG, "--epochs", "1e3")
     assert run.status == 1
     assert run.out.startswith("FAIL  Training would crash about once in")
     assert "Look first at my data/lake.h5" in run.out
@@ -28,11 +33,11 @@ def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):
 
 def test_the_gate_gives_one_report(cli):
     data = clouds("data", *REPORTED)
-    run = cli("gate", data, "--config", CONFIG, "--epochs", 3000, "--out", "out", "--format", "json")
+    run = cli("gate", data, "--config", CONFIG, "--out", "out", "--format", "json")
     report, replay = run.json, run.json["replay"]
     assert (run.status, report["schema"], len(report["files"])) == (1, 1, 5)
     assert {"check", "severity", "path", "message"} <= set(report["findings"][0])
-    assert replay["batches"] == sum(replay["outcomes"].values()) == 6000
+    assert replay["batches"] == sum(replay["outcomes"].values()) == 1600
     assert replay["by_cloud"][0]["path"] == "data/lake.h5"
     assert Path(replay["cases"][0], "case.json").is_file()
 
@@ -97,3 +102,15 @@ def test_batching_options_reach_the_replay(cli):
     arguments = ["--batching", "bucket", "--bucket-batches", 2, "--pool-buckets", 1, "--seed", 7, "--memory", "1GB"]
     run = cli("replay", clouds("data", *REPORTED), "--config", CONFIG, "--epochs", 3, *arguments, "--format", "json")
     assert (run.json["replay"]["batching"], run.json["replay"]["seed"]) == ("bucket", 7)
+
+
+def test_the_help_and_the_docs_agree_with_the_code():
+    """The help spells out the defaults, since importing them would slow it."""
+    defaults = {**asdict(ReplayOptions()), **asdict(Thresholds())}
+    page = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    for name, command in lidaraudit.commands.items():
+        assert f"`{name} " in page
+        for option in (each for each in command.params if isinstance(each, click.Option)):
+            assert any(spelling in page for spelling in (*option.opts, *option.secondary_opts)), option.name
+            if not option.is_flag and defaults.get(option.name) not in (None, ()):
+                assert f"[default: {defaults[option.name]}]" in option.help

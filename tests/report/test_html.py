@@ -4,12 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from lidaraudit.api import write_html
-from tests.report.audits import scanned
+from tests.report.audits import replayed, scanned
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
@@ -58,6 +59,13 @@ def test_the_page_needs_no_other_file():
 def test_footprints_take_their_files_worst_severity():
     boxes = dict(re.findall(r'<rect class="(\w+)".*data-path="raw/tile_(\d+)', page_for(scanned(3))))
     assert boxes == {"error": "0000", "clean": "0001", "warning": "0002"}
+
+
+def test_a_cloud_that_fails_batches_is_drawn_as_an_error():
+    audit, replay = scanned(2), replayed(crashes=1).replay
+    causes = (replace(replay.causes[0], cloud=audit.scan.files[1].path),)
+    page = page_for(replace(audit, replay=replace(replay, causes=causes)))
+    assert re.search(r'<rect class="error".*tile_0001.*failed batches', page)
 
 
 def test_far_apart_sites_get_a_map_each():

@@ -9,9 +9,9 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from lidaraudit.findings import Finding
 from lidaraudit.report.parts.dataset import KIND_TITLES
 from lidaraudit.report.words import counted, joined
+from lidaraudit.results.audit import Audit
 from lidaraudit.results.scan import FileSummary
 
 WIDTH, HEIGHT = 1000, 620
@@ -22,6 +22,9 @@ SITE_GAP = 20
 MAX_SITES = 4
 
 _DRAWING_ORDER = {"clean": 0, "warning": 1, "error": 2}
+
+Troubles = dict[Path, list[tuple[str, str]]]
+"""The severity and the name of each thing that is wrong with a file."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,15 @@ class FootprintMap:
     boxes: Sequence[Box]
 
 
-def footprint_maps(files: Sequence[FileSummary], findings: Sequence[Finding]) -> list[FootprintMap]:
+def footprint_maps(audit: Audit) -> list[FootprintMap]:
     """One map for each kind of file, coordinate system and site."""
-    found: dict[Path, list[Finding]] = {}
-    for finding in findings:
-        found.setdefault(finding.path, []).append(finding)
+    found: Troubles = {}
+    for cause in audit.replay.causes if audit.replay else ():
+        found.setdefault(cause.cloud, []).append(("error", "failed batches"))
+    for finding in audit.findings:
+        found.setdefault(finding.path, []).append((finding.severity, finding.check))
     groups: dict[tuple[str, str], list[FileSummary]] = {}
-    for file in files:
+    for file in audit.scan.files if audit.scan else ():
         if file.footprint and all(map(math.isfinite, file.footprint)):
             groups.setdefault((KIND_TITLES[file.kind], file.crs or ""), []).append(file)
     return [
@@ -77,17 +82,17 @@ def _sites(files: Sequence[FileSummary]) -> Iterator[Sequence[FileSummary]]:
         yield [files[index] for index in np.flatnonzero(labels == site).tolist()]
 
 
-def _map(title: str, files: Sequence[FileSummary], found: dict[Path, list[Finding]]) -> FootprintMap:
+def _map(title: str, files: Sequence[FileSummary], found: Troubles) -> FootprintMap:
     bounds = _bounds(files)
     low, high = bounds[:, :2].min(axis=0), bounds[:, 2:].max(axis=0)
     scale = 1 / (float(((high - low) / (WIDTH, HEIGHT)).max()) or 1.0)
     boxes = []
     for file, (west, south, east, north) in zip(files, bounds.tolist(), strict=True):
         own = found.get(file.path, [])
-        severity = max((finding.severity for finding in own), key=_DRAWING_ORDER.__getitem__, default="clean")
+        severity = max((severity for severity, _ in own), key=_DRAWING_ORDER.__getitem__, default="clean")
         width, height = (max(side * scale, SMALLEST_SIDE) for side in (east - west, north - south))
         x, y = ((west + east) / 2 - low[0]) * scale - width / 2, (high[1] - (south + north) / 2) * scale - height / 2
-        checks = joined(dict.fromkeys(finding.check for finding in own)) or "no findings"
+        checks = joined(dict.fromkeys(name for _, name in own)) or "no findings"
         label = f"{file.path} ({file.split}, {counted(file.points or 0, 'point')}): {checks}"
         boxes.append(Box(x, y, width, height, severity, file.path, label))
     boxes.sort(key=lambda box: (_DRAWING_ORDER[box.severity], -box.width * box.height))

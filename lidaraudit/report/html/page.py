@@ -48,7 +48,7 @@ def as_html(audit: Audit) -> str:
         report=compose(audit),
         findings=audit.findings,
         checks=Counter(finding.check for finding in audit.findings),
-        maps=footprint_maps(files, audit.findings),
+        maps=footprint_maps(audit),
         unmapped=sum(file.footprint is None for file in files),
         charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in dataset_charts(audit.scan)],
         cases=_cases(audit),

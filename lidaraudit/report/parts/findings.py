@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lidaraudit.findings import Finding
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section
-from lidaraudit.report.words import counted, sentence
+from lidaraudit.report.words import counted, joined, sentence
 from lidaraudit.results.audit import Audit
 
 SHOWN_PER_CHECK = 3
@@ -31,7 +31,8 @@ def _verdict(audit: Audit) -> Iterator[str]:
     counts = Counter(finding.severity for finding in audit.findings)
     found = " and ".join(counted(count, severity) for severity, count in counts.items())
     if audit.scan is None:
-        yield from [f"There {'is' if len(audit.findings) == 1 else 'are'} {found} below."] if found else []
+        if found:
+            yield f"The replay found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."
         return
     if not found:
         found = "nothing new" if audit.baseline and audit.baseline.accepted else "nothing wrong"

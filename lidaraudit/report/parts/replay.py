@@ -21,7 +21,8 @@ def describe(audit: Audit) -> Part:
     sections = [_cause_section(cause, result) for cause in result.causes[:CAUSES_SHOWN]]
     if len(result.causes) > CAUSES_SHOWN:
         sections.append(_other_causes(result))
-    sections.append(Section("Replayed", list(_coverage(result))))
+    if any(tally.batches for tally in _tallies(result).values()):
+        sections.append(Section("Replayed", list(_coverage(result))))
     saved = [case.folder for case in result.cases if case.folder]
     first = next((cause.case for cause in result.causes if cause.case), None)
     return Part(
@@ -123,6 +124,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
     each = f", in each of {result.processes} processes" if result.processes > 1 else ""
     planned = f" of {result.epochs_planned:,}" if result.epochs < result.epochs_planned else ""
     levels = (f"{count:,} at level {level}" for level, count in sorted(result.train.levels.items()))
+    in_full = f"{counted(result.full_batches, 'batch')} ran every step on the real tensors"
     yield Fields(
         [
             (
@@ -135,7 +137,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
                 f"{result.epochs:,}{planned}, in {result.seconds:,.1f} s (SPT {result.generation}, "
                 f"{result.batching} batching, seed {result.seed}, {result.device})",
             ),
-            ("In full", f"{counted(result.full_batches, 'batch')} ran every step on the real tensors"),
+            ("In full", in_full if result.full_batches else "no batch; only the steps that select nodes were run"),
             ("Failures", joined(levels)),
         ]
     )
