@@ -1,0 +1,126 @@
+"""The forecast for a training run: how likely a crash is, where it comes from, and what would prevent it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from lidaraudit.findings import Finding
+from lidaraudit.results.replay import Failure, Point
+
+Verdict = Literal["below", "above", "undecided"]
+RemedyKind = Literal["override", "source", "data"]
+
+
+@dataclass(frozen=True)
+class Chance:
+    """An estimate with its 95% interval."""
+
+    estimate: float = 0.0
+    """0 when no trial failed, which does not mean that none can."""
+    low: float = 0.0
+    high: float = 0.0
+
+    @property
+    def seen(self) -> bool:
+        return self.estimate > 0
+
+    @property
+    def value(self) -> float:
+        """The figure to quote: the estimate or, when no trial failed, the bound."""
+        return self.estimate if self.seen else self.high
+
+    def repeated(self, times: float) -> "Chance":
+        """Of happening at least once in that many independent tries."""
+        return Chance(*(-math.expm1(times * math.log1p(-p)) if p < 1 else 1.0 for p in self._figures))
+
+    def either(self, other: "Chance") -> "Chance":
+        """Of this or an independent event."""
+        return Chance(*(min(p + q * (1 - p), 1.0) for p, q in zip(self._figures, other._figures, strict=True)))
+
+    def against(self, limit: float) -> Verdict:
+        return "below" if self.high <= limit else "above" if self.low > limit else "undecided"
+
+    @property
+    def _figures(self) -> tuple[float, float, float]:
+        return self.estimate, self.low, self.high
+
+
+@dataclass(frozen=True)
+class DangerousCentre:
+    level: int
+    node: int
+    """Its row at that level, as stored in the file."""
+    world: Point
+    chance: float
+    """That a batch made of its crop alone would crash."""
+
+
+@dataclass(frozen=True)
+class CloudRisk:
+    path: Path
+    split: str
+    share: float
+    """Of the crashes that the run is expected to meet."""
+    centres: tuple[DangerousCentre, ...] = ()
+    """The most dangerous first."""
+    outline: tuple[tuple[float, float], ...] = ()
+    """World XY of some of its superpoints, to draw the centres against."""
+
+
+@dataclass(frozen=True)
+class CauseRisk:
+    split: str
+    failure: Failure
+    share: float
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    kind: RemedyKind
+    summary: str
+    change: str
+    """Exactly what to pass, edit or run."""
+    per_epoch: Chance
+    per_run: Chance
+
+
+@dataclass(frozen=True)
+class RiskResult:
+    epochs: int
+    max_risk: float
+    per_epoch: Chance
+    """Of at least one crash, in training or in validation."""
+    per_run: Chance
+    """Over all the epochs and the test that follows them."""
+    silent: Chance = Chance()
+    """Training batches per epoch that lose a level's edges and raise nothing. A rate, so it may pass 1."""
+    calculated: float | None = None
+    """The bound on a training epoch that calculation gives with no trial, where the chain allows one."""
+    trials: int = 0
+    clouds: tuple[CloudRisk, ...] = ()
+    """Largest share first."""
+    causes: tuple[CauseRisk, ...] = ()
+    remedies: tuple[Remedy, ...] = ()
+    """Cheapest first."""
+    training_clouds: int = 0
+    batch_size: int = 0
+    last_batch: int = 0
+    seed: int = 0
+    interrupted: bool = False
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ()
+    seconds: float = 0.0
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.per_run.against(self.max_risk)
+
+    @property
+    def median_epoch(self) -> int | None:
+        """By which half of all runs have crashed, counted from 1. A lower bound when no trial failed."""
+        chance = self.per_epoch.value
+        if chance >= 1:
+            return 1
+        return max(math.ceil(math.log(0.5) / math.log1p(-chance)), 1) if chance else None

@@ -1,0 +1,67 @@
+"""Find a cloud's dangerous crop centres by growing a crop at each, alone in its batch."""
+
+import numpy as np
+import torch
+
+from lidaraudit.chain.actions import RecordSizes, ShrinkSuperpoints
+from lidaraudit.chain.crops import Crop
+from lidaraudit.formats.cloud import ranges
+from lidaraudit.replay.stage import Stage
+from lidaraudit.results.risk import DangerousCentre
+from lidaraudit.risk.cells import Cells
+from lidaraudit.risk.estimate import batch_work
+from lidaraudit.risk.given import Chosen, run_batches
+from lidaraudit.risk.nodes import nodes_of, positions_of
+
+_SCREENING, _MEASURING = 8, 48  # trials per centre
+_HARMLESS = 0.01  # a cell with less danger is not tried
+_OUTLINE_POINTS = 1500
+
+
+def centre_level(stage: Stage) -> int | None:
+    """None when the chain has no crop, or drops nodes before its first."""
+    for _, action in stage.engine.chain.actions():
+        if isinstance(action, Crop):
+            return action.draw.level
+        if not (action.only_edges or isinstance(action, RecordSizes | ShrinkSuperpoints)):
+            break
+    return None
+
+
+def dangerous_centres(stage: Stage, cloud: int, cells: Cells | None, work: float) -> tuple[DangerousCentre, ...]:
+    """When `work` does not reach to every centre, those with the highest bound go first."""
+    level, skeletons = centre_level(stage), stage.engine.skeletons
+    if level is None:
+        return ()
+    random = np.random.default_rng((stage.schedule.seed, cloud))
+    trials = int(work / batch_work(stage, 1, crops=1) / 2)
+    nodes = random.permutation(skeletons.summaries[cloud].nodes[level]) if cells is None else _suspects(cells, cloud)
+    nodes = nodes[: trials // _SCREENING]
+    nodes = nodes[_crashes(stage, random, cloud, nodes, _SCREENING) > 0]
+    repeats = int(np.clip(trials // max(len(nodes), 1), _SCREENING, _MEASURING))
+    chances = _crashes(stage, random, cloud, nodes, repeats) / repeats
+    node = nodes_of(skeletons, level, cloud)[torch.tensor(nodes, device=skeletons.device)]
+    world = skeletons.world(level, torch.full_like(node, cloud), node)
+    found = zip(skeletons.levels[level]["stored"][node].tolist(), world.tolist(), chances.tolist(), strict=True)
+    centres = (DangerousCentre(level, stored, (x, y, z), chance) for stored, (x, y, z), chance in found if chance)
+    return tuple(sorted(centres, key=lambda centre: (-centre.chance, centre.node)))
+
+
+def _suspects(cells: Cells, cloud: int) -> np.ndarray:
+    danger = np.maximum(cells["danger"], cells["covers"])
+    mine = np.flatnonzero((cells["cloud"] == cloud) & (danger >= _HARMLESS))
+    mine = mine[np.lexsort((cells["count"][mine], -danger[mine]))]
+    return ranges(cells["first"][mine], cells["count"][mine])
+
+
+def _crashes(stage: Stage, random: np.random.Generator, cloud: int, nodes: np.ndarray, repeats: int) -> np.ndarray:
+    chosen = Chosen(np.zeros(1, np.int64), np.repeat(nodes, repeats)[:, None])
+    failures = run_batches(stage.engine, random, np.full_like(chosen.nodes, cloud), chosen)
+    crashed = np.array([each.trial // repeats for each in failures if not each.failure.silent], np.int64)
+    return np.bincount(crashed, minlength=len(nodes))
+
+
+def outline(stage: Stage, cloud: int) -> tuple[tuple[float, float], ...]:
+    skeletons = stage.engine.skeletons
+    xy = positions_of(skeletons, 1, cloud)[:, :2] + np.array(skeletons.summaries[cloud].offset[:2])
+    return tuple((x, y) for x, y in xy[:: -(-len(xy) // _OUTLINE_POINTS)].tolist())

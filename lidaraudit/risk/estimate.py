@@ -1,0 +1,205 @@
+"""The chance that one epoch of one split crashes, and where to spend trials on it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.special import betaincinv
+
+from lidaraudit.chain.actions import AddLoops, MirrorEdges, Raise, RecordSizes, ShrinkSuperpoints
+from lidaraudit.chain.crops import Crop, HopCrop, RadiusCrop
+from lidaraudit.config.training import STAGES
+from lidaraudit.progress import Progress
+from lidaraudit.replay.stage import Stage
+from lidaraudit.results.replay import Failure
+from lidaraudit.results.risk import Chance
+from lidaraudit.risk.bound import NEGLIGIBLE, Survey, survey
+from lidaraudit.risk.given import run_batches
+from lidaraudit.risk.options import RiskOptions
+from lidaraudit.risk.samples import Hit, Moments, Sample, interval
+
+# The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
+_LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
+_BATCH_WORK = 100
+_FIRST_TRIES = 64
+_PILOT_ERROR = 0.25
+_BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
+_OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
+_BATCHES_AT_ONCE = 1 << 12
+
+
+@dataclass
+class Estimate:
+    """Filled in as the work goes on, so that it is valid whenever Ctrl-C comes."""
+
+    stage: Stage
+    survey: Survey | None = None
+    samples: list[Sample] = field(default_factory=list)
+    trials: int = 0
+    certain: list[Hit] | None = None
+    """The failures of every epoch, when nothing is left to chance."""
+    whole_epochs: tuple[int, int] = (0, 0)
+    """Those replayed plainly that crashed, and all of them."""
+
+    def rate(self, *, silent: bool = False) -> Chance:
+        """Failed batches per epoch."""
+        if self.certain is not None:
+            return Chance(*[float(sum(hit.failure.silent == silent for hit in self.certain))] * 3)
+        if not self.samples:
+            return Chance(high=self.stage.schedule.per_epoch)
+        return interval([sample.moments(silent=silent) for sample in self.samples])
+
+    def per_epoch(self) -> Chance:
+        """Of at least one crash."""
+        rate, batches = self.rate(), self.stage.schedule.per_epoch
+        if self.certain is not None:
+            return Chance(*[min(rate.estimate, 1.0)] * 3)
+        # The rate itself is the upper limit: it would be reached if no two crashes shared an epoch.
+        spread = Chance(rate.estimate / batches, rate.low / batches).repeated(batches)
+        chance = replace(spread, high=min(rate.high, 1.0))
+        crashed, epochs = self.whole_epochs
+        if not crashed:
+            return chance
+        high = float(betaincinv(crashed + 1, epochs - crashed, 0.975)) if crashed < epochs else 1.0
+        counted = Chance(crashed / epochs, float(betaincinv(crashed, epochs - crashed + 1, 0.025)), high)
+        return min(chance, counted, key=lambda each: each.high - each.low)
+
+    def crashes(self) -> Iterator[tuple[Hit, float]]:
+        """Each with the crashes per epoch that it stands for."""
+        weighted = [(hit, hit.weight / sample.tries) for sample in self.samples for hit in sample.hits]
+        return (pair for pair in [*weighted, *((hit, 1.0) for hit in self.certain or ())] if not pair[0].failure.silent)
+
+    def blame(self) -> tuple[dict[int, float], dict[Failure, float]]:
+        """Crashes per epoch, by cloud and by cause."""
+        clouds: dict[int, float] = Counter()
+        causes: dict[Failure, float] = Counter()
+        for hit, weight in self.crashes():
+            causes[hit.failure] += weight
+            for cloud in hit.clouds:
+                clouds[cloud] += weight / len(hit.clouds)
+        return clouds, causes
+
+
+def batch_work(stage: Stage, width: int, crops: int | None = None) -> int:
+    """Roughly the nodes that one batch handles. It only shares out the work, and no verdict depends on it."""
+    chain, summaries = stage.engine.chain, stage.engine.skeletons.summaries
+    nodes = np.array([summary.nodes[1] for summary in summaries], np.float64)
+    crop = next((action for _, action in chain.actions() if isinstance(action, Crop)), None)
+    if not isinstance(crop, RadiusCrop | HopCrop):
+        return _BATCH_WORK + int(width * nodes.mean())
+    whole = width * nodes.mean() if crop.draw.weights.kinds else 0
+    if isinstance(crop, HopCrop):
+        each = np.minimum(nodes, 20 * crop.hops**2).mean()
+    else:
+        areas = np.array([summary.area for summary in summaries]).clip(1e-9)
+        each = np.minimum(nodes * np.minimum(np.pi * min(crop.radius, 1e18) ** 2 / areas, 1), crop.nearest or nodes)
+        each = each.mean() * (width if chain.setting.rules.crops_across_clouds else 1)
+    return _BATCH_WORK + int((crops or crop.draw.k) * each + whole)
+
+
+class Estimator:
+    def __init__(self, estimate: Estimate, limit: float, options: RiskOptions, progress: Progress) -> None:
+        """`limit` is the chance per epoch to decide against."""
+        self.estimate, self.limit, self.options, self.progress = estimate, limit, options, progress
+        self.stage, self.work = estimate.stage, 0
+        self._seed = self.stage.schedule.seed, STAGES.index(self.stage.split)
+        self._costs: dict[int, int] = {}
+
+    def run(self) -> None:
+        estimate, options = self.estimate, self.options
+        if self._settled_without_chance():
+            return
+        estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, options.effort, self.progress)
+        strata = estimate.survey.strata
+        self._costs = {each.deal.width: batch_work(self.stage, each.deal.width) for each in strata}
+        estimate.samples = [Sample(stratum, (*self._seed, 0, number)) for number, stratum in enumerate(strata)]
+        self._grow(self._pilot_budget)
+        self._measure_afresh()
+        if estimate.rate().estimate > _OFTEN and self.stage.schedule.per_epoch > 1:
+            self._replay_whole_epochs()
+        self._grow(lambda: _DECIDING if self._undecided() and not estimate.whole_epochs[1] else 0)
+
+    def _settled_without_chance(self) -> bool:
+        """Whether the chain draws nothing, and the order of the clouds does not matter either."""
+        engine, schedule = self.stage.engine, self.stage.schedule
+        fixed = RecordSizes | ShrinkSuperpoints | Raise | MirrorEdges | AddLoops
+        if not all(isinstance(action, fixed) for _, action in engine.chain.without_late_edge_work().actions()):
+            return False
+        in_order = schedule.batching == "sequential"
+        clouds = schedule.trials(0, 1).clouds.numpy() if in_order else np.arange(len(schedule.sizes))[:, None]
+        failures = run_batches(engine, np.random.default_rng(self._seed), clouds, None)
+        if failures and not in_order:  # clouds that each pass alone pass together, but others may save one that fails
+            return False
+        members = ((each.failure, clouds[each.trial]) for each in failures)
+        self.estimate.certain = [Hit(failure, 1.0, tuple(row[row >= 0].tolist())) for failure, row in members]
+        return True
+
+    def _undecided(self) -> bool:
+        return self.estimate.per_epoch().against(self.limit) == "undecided"
+
+    def _error(self) -> float:
+        """Relative, like a standard error, but also counting what the upper limit allows for."""
+        rate = self.estimate.rate()
+        return (rate.high - rate.low) / (4 * rate.estimate) if rate.seen else math.inf
+
+    def _pilot_budget(self) -> int:
+        rate = self.estimate.rate()
+        if self._error() <= max(_PILOT_ERROR, self.options.precision) or rate.high <= min(NEGLIGIBLE, self.limit):
+            return 0
+        return _DECIDING if self._undecided() else _MEASURING if rate.seen else _LOOKING
+
+    def _spent(self, sample: Sample) -> int:
+        deal = sample.stratum.deal
+        return sample.tries * deal.work + sample.batches * self._costs[deal.width]
+
+    def _grow(self, budget: Callable[[], int]) -> None:
+        """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
+
+        def gain(sample: Sample) -> float:
+            moments: Moments = sample.moments()
+            return moments.doubt / max(self._spent(sample), _FIRST_TRIES * self._costs[sample.stratum.deal.width])
+
+        while (left := (most := int(budget() * self.options.effort)) - self.work) > 0:
+            sample = max(self.estimate.samples, key=gain)
+            each = self._spent(sample) / sample.tries if sample.tries else self._costs[sample.stratum.deal.width]
+            self._extend(sample, max(min(sample.tries, int(left / each)), _FIRST_TRIES), most)
+
+    def _extend(self, sample: Sample, tries: int, most: int) -> None:
+        end = sample.tries + tries
+        while sample.tries < end:
+            spent, batches = self._spent(sample), sample.batches
+            sample.extend(self.stage.engine, end - sample.tries)
+            self.work += self._spent(sample) - spent
+            self.estimate.trials += sample.batches - batches
+            self.progress("Trying batches", min(self.work, most), most)
+
+    def _measure_afresh(self) -> None:
+        """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
+        pilot, most = self.estimate.samples, _MEASURING * self.options.effort
+        if not self.estimate.rate().seen or (affordable := most / self.work) < 1:
+            return
+        scale = min(max((self._error() / self.options.precision) ** 2, 1), affordable)
+        fresh = [Sample(old.stratum, (*self._seed, 1, number)) for number, old in enumerate(pilot)]
+        end = int(self.work * (1 + scale))
+        for old, new in zip(pilot, fresh, strict=True):
+            self._extend(new, math.ceil(old.tries * scale), end)
+        self.estimate.samples = fresh
+
+    def _replay_whole_epochs(self) -> None:
+        """Crashes are common, so count the epochs that have one."""
+        schedule = replace(self.stage.schedule, seed=int(np.random.default_rng((*self._seed, 2)).integers(2**62)))
+        chance = min(self.estimate.per_epoch().estimate, 0.9)
+        wanted = max((1 - chance) / (chance * self.options.precision**2), _FIRST_TRIES)
+        cost = schedule.per_epoch * max(self._costs.values())
+        rate = self.estimate.rate()
+        epochs, crashed = int(min(wanted, _MEASURING * self.options.effort / cost)), 0
+        if epochs * self.estimate.per_epoch().high * min(rate.estimate, 1) ** 2 < 1:  # too few to improve on the rate
+            return
+        for first, trials in schedule.blocks(epochs, _BATCHES_AT_ONCE):
+            failures = self.stage.engine.failures(trials)
+            crashed += len({each.trial // schedule.per_epoch for each in failures if not each.failure.silent})
+            self.estimate.trials += len(trials)
+            self.estimate.whole_epochs = crashed, (first + len(trials)) // schedule.per_epoch
+            self.progress("Replaying whole epochs", self.estimate.whole_epochs[1], epochs)

@@ -1,0 +1,23 @@
+"""How a forecast is made. Its batches follow `ReplayOptions`."""
+
+from dataclasses import dataclass
+
+from lidaraudit.errors import AuditError
+
+MAX_EFFORT = 1000
+
+
+@dataclass(frozen=True)
+class RiskOptions:
+    max_risk: float = 0.01
+    """The chance of a crash over the whole run that is still acceptable."""
+    precision: float = 0.03
+    """The standard error to aim for, as a share of the estimate."""
+    effort: float = 1.0
+    """Scales the most work that is spent on that, and on deciding against `max_risk`."""
+    remedies: bool = True
+
+    def __post_init__(self) -> None:
+        for name, most in (("max_risk", 1), ("precision", 1), ("effort", MAX_EFFORT)):
+            if not 0 < (value := getattr(self, name)) <= most:
+                raise AuditError(f"{name.replace('_', '-')} is {value:g}; it must be above 0 and at most {most:,}.")

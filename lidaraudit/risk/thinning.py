@@ -1,0 +1,94 @@
+"""A chain's draws of nodes, replaced by ones that drop each node independently, and what that costs a bound."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lidaraudit.chain.actions import CapNodes, DropNodes
+from lidaraudit.chain.crops import RadiusCrop
+from lidaraudit.chain.shortcut import Outline, outline_of
+from lidaraudit.replay.stage import Stage
+from lidaraudit.risk.nodes import positions_of
+
+_CELLS_PER_RADIUS = 4
+
+
+@dataclass(frozen=True)
+class Thinning:
+    """A batch fails with a chance of at most `factor` times the product of its crops' dangers."""
+
+    crop: RadiusCrop
+    keeps: dict[int, float]
+    """By level, a node's chance of passing every independent draw."""
+    factor: float
+    per_top_node: float
+    """A crop's danger is at least this to the power of its top-level nodes, since SPT 3 breaks on too few."""
+
+
+def thinning_of(stage: Stage) -> Thinning | None:
+    """None when nothing can be proved about the chain."""
+    outline, setting = outline_of(stage.engine.chain), stage.engine.chain.setting
+    if outline is None:
+        return None
+    keeps, factor = dict.fromkeys(range(1, setting.top + 1), 1.0), float(setting.top)
+    draws = _possible_draws(outline, stage)
+    for draw, kept in draws:
+        keeps[draw.level] *= kept
+        factor *= 2 * math.exp(draw.weights.kinds if isinstance(draw, DropNodes) else 0)
+    factor *= math.exp(outline.crop.draw.weights.kinds)
+    needed = _top_nodes_needed([draw for draw, _ in draws], setting.top) if setting.rules.skips_unchanged_levels else 1
+    if needed is None:
+        return None
+    if needed == 1:
+        return Thinning(outline.crop, keeps, factor, 0.0)
+    return Thinning(outline.crop, keeps, 2 * factor, factor ** (-1 / (needed - 1)))
+
+
+def _possible_draws(outline: Outline, stage: Stage) -> list[tuple[DropNodes | CapNodes, float]]:
+    """The draws that can drop a node, each with the least share that it keeps."""
+    crop, skeletons = outline.crop, stage.engine.skeletons
+    across = stage.engine.chain.setting.rules.crops_across_clouds
+    parts = crop.draw.k * (min(stage.schedule.batch_size, stage.schedule.dealt) if across else 1)
+    each = {at: min(int(level.count.max()), crop.nearest or 2**62) for at, level in skeletons.levels.items()}
+    if any(isinstance(draw, CapNodes) and draw.cap < parts * each[draw.level] for _, draw in outline.thinnings):
+        densest = max(_most_within(positions_of(skeletons, 1, cloud), crop.radius) for cloud in range(len(stage.paths)))
+        each = {at: min(count, densest) for at, count in each.items()}
+    most = {at: parts * count for at, count in each.items()}
+    draws: list[tuple[DropNodes | CapNodes, float]] = []
+    for _, draw in outline.thinnings:
+        nodes = most[draw.level]
+        left = nodes - int(nodes * draw.ratio) if isinstance(draw, DropNodes) else min(nodes, draw.cap)
+        if isinstance(draw, DropNodes) or left < nodes:
+            draws.append((draw, 1 - draw.ratio if isinstance(draw, DropNodes) else left / nodes))
+        most = {at: min(count, left) if at >= draw.level else count for at, count in most.items()}
+    return draws
+
+
+def _most_within(positions: np.ndarray, radius: float) -> int:
+    """No upright cylinder of that radius holds more nodes, wherever it stands."""
+    reach = _CELLS_PER_RADIUS + 1
+    # Cells that wrap round share a count, which can only raise it.
+    x, y = (np.floor(positions[:, :2].astype(np.float64) * (_CELLS_PER_RADIUS / radius)) % 2**30).astype(np.int64).T
+    cells, counts = np.unique(x << 32 | y, return_counts=True)
+    steps = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
+    dx, dy = steps[:, np.hypot(*np.maximum(abs(steps) - 1, 0)) <= _CELLS_PER_RADIUS]
+    around = ((cells[:, None] >> 32) + dx) % 2**30 << 32 | ((cells[:, None] & 0xFFFFFFFF) + dy) % 2**30
+    return int(np.bincount(np.unique(around.ravel(), return_inverse=True)[1], np.repeat(counts, len(dx))).max())
+
+
+def _top_nodes_needed(draws: list[DropNodes | CapNodes], top: int) -> int | None:
+    """With this many in its crops, every draw drops a node and SPT 3 keeps its links. None when no count is enough."""
+    with_children = lowest = top
+    for draw in draws:
+        if draw.level > (lowest if isinstance(draw, DropNodes) else with_children):
+            return None
+        with_children, lowest = min(with_children, draw.level + 1), min(lowest, draw.level)
+    needed = 1
+    for draw in reversed(draws):
+        if isinstance(draw, DropNodes):
+            # Both err upwards, since SPT rounds `nodes * ratio` in floating point.
+            needed = max(math.floor(1 / draw.ratio) + 1, math.floor((needed - 1) / (1 - draw.ratio) + 1e-9) + 1)
+        elif draw.cap < needed:
+            return None
+    return needed
