@@ -64,8 +64,8 @@ replay_flags = together(
     flag("--seed N", "The same seed gives the same batches.  [default: 0]"),
     device_flag,
     flag("--batching shuffle|sequential|bucket", "How clouds are put into batches.  [default: shuffle]"),
-    flag("--bucket-batches N", "Batches in each bucket that is sorted by size.  [default: 4]"),
-    flag("--pool-buckets N", "Buckets whose batches are shuffled together.  [default: 8]"),
+    flag("--bucket-batches N", "Batches in each bucket that is sorted by size.  [default: 100]"),
+    flag("--pool-buckets N", "Buckets whose batches are shuffled together.  [default: 100]"),
     flag("--drop-last", "Leave out each epoch's short last batch."),
     flag("--full", "Run every step of every batch on the real tensors."),
     flag("--max-batch-points N", "Fail when a batch has more points than this."),
@@ -75,12 +75,16 @@ replay_flags = together(
     flag("--out DIR", f"Where case folders go.  [default: {CASES_FOLDER}]"),
 )
 
+settings_flags = together(
+    flag("--settings FILE", "[default: the nearest lidaraudit.toml or pyproject.toml]"),
+    click.option("--no-settings", is_flag=True, help="Read no settings file."),
+)
+
 run_flags = together(
     flag("--fail-on error|warning", "The least severity that fails the run.  [default: error]"),
     flag("--workers N", "Processes that read files.  [default: one per core]"),
     flag("--cache", "Reuse what earlier runs read from unchanged files.  [default: on]"),
-    flag("--settings FILE", "[default: the nearest lidaraudit.toml or pyproject.toml]"),
-    click.option("--no-settings", is_flag=True, help="Read no settings file."),
+    settings_flags,
 )
 
 
