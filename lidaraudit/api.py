@@ -11,9 +11,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lidaraudit.audit.job import prepare
+from lidaraudit.audit.job import gather_settings, output_folder, prepare
 from lidaraudit.audit.runs import run_gate, run_replay, run_scan
-from lidaraudit.config.settings import GateSettings, PathLike, Paths, ReplaySettings, ScanSettings, SettingsFile
+from lidaraudit.config.settings import (
+    GateSettings,
+    PathLike,
+    Paths,
+    ReplaySettings,
+    RetileSettings,
+    ScanSettings,
+    SettingsFile,
+)
 from lidaraudit.errors import AuditError
 from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress, quiet
@@ -23,7 +31,7 @@ from lidaraudit.results.audit import Audit, Status
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Audit", "AuditError", "Status", "gate", "render", "replay", "reproduce", "scan", "write_html"]
+__all__ = ["Audit", "AuditError", "Status", "gate", "render", "replay", "reproduce", "retile", "scan", "write_html"]
 
 
 def scan(
@@ -68,6 +76,20 @@ def gate(
     """Scan, then replay, with one verdict. When the replay cannot run, the audit has the scan and an `error`."""
     job = prepare("gate", paths, settings, options, GateSettings)
     return run_gate(job, progress, command_line, update_baseline=update_baseline)
+
+
+def retile(
+    paths: Paths = (),
+    *,
+    out: PathLike,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[RetileSettings],
+) -> Audit:
+    """Write the raw tiles under `out`, cut to between `min_points` and `max_points`."""
+    from lidaraudit.audit.retiling import run_retile
+
+    return run_retile(*gather_settings(paths, settings, options, RetileSettings), output_folder(out), progress)
 
 
 def reproduce(

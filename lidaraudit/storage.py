@@ -18,9 +18,9 @@ def cache_folder() -> Path:
 
 
 @contextmanager
-def draft_beside(target: Path) -> Iterator[Path]:
-    """An unused hidden path next to `target`. Whatever is still there at the end is removed."""
-    draft = target.with_name(f".lidaraudit-{uuid.uuid4().hex}.partial")
+def draft_beside(target: Path, *, inside: bool = False) -> Iterator[Path]:
+    """An unused hidden path next to `target`, or inside it. Whatever is still there at the end is removed."""
+    draft = (target if inside else target.parent) / f".lidaraudit-{uuid.uuid4().hex}.partial"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -47,9 +47,29 @@ def write_whole(target: Path, content: bytes, *, signature: bytes) -> None:
 @contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `target` only once the block has ended well."""
-    with draft_beside(target.absolute()) as draft:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise AuditError(f"{target} exists and is not an empty folder. Choose another name.")
+    real = Path(os.path.realpath(target))
+    # A mounted volume cannot be replaced, nor the working folder without stranding the shell that is in it.
+    fixed = os.path.ismount(real) or real == Path.cwd()
+    with draft_beside(real, inside=fixed) as draft:
+        require_unused(target)
         draft.mkdir()
         yield draft
-        draft.rename(target.resolve())
+        if fixed:
+            for entry in sorted(draft.iterdir(), key=Path.is_file):
+                entry.rename(real / entry.name)
+        else:
+            draft.rename(real)
+
+
+def require_unused(target: Path) -> None:
+    try:
+        used = target.exists() and (not target.is_dir() or any(not _is_draft(each) for each in target.iterdir()))
+    except OSError as error:
+        raise AuditError(f"Cannot write {target}: {error.strerror or error}.") from error
+    if used:
+        raise AuditError(f"{target} exists and is not an empty folder. Choose another name.")
+
+
+def _is_draft(path: Path) -> bool:
+    """One that a killed run left inside a folder which could not be replaced."""
+    return path.match(".lidaraudit-*.partial")

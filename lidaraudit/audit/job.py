@@ -63,17 +63,31 @@ class Job:
         return Thresholds(**values)
 
 
-def prepare(
-    command: str, paths: Paths, settings: PathLike | SettingsFile | None, given: Mapping[str, Any], schema: type
-) -> Job:
-    """`schema` says which keywords `given` may hold."""
+def output_folder(out: PathLike) -> Path:
+    folder: Path | None = read_values({"out": out}, FileSettings).get("out")
+    if folder is None:
+        raise AuditError("No folder was named to write to. Give one with --out.")
+    return folder
+
+
+def gather_settings(
+    paths: Paths, settings: PathLike | SettingsFile | None, given: Mapping[str, Any], schema: type
+) -> tuple[dict[str, Any], Path | None]:
+    """The settings in force, and the file that some came from. `schema` says which keywords `given` may hold."""
     file = settings if settings is None or isinstance(settings, SettingsFile) else load_settings(Path(settings))
     values = merge(file.values if file else {}, read_values(given, schema))
     values["paths"] = read_values({"paths": paths}, FileSettings).get("paths") or values.get("paths")
     if not values["paths"]:
         raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")
+    return values, file.path if file else None
+
+
+def prepare(
+    command: str, paths: Paths, settings: PathLike | SettingsFile | None, given: Mapping[str, Any], schema: type
+) -> Job:
+    values, file = gather_settings(paths, settings, given, schema)
     if values["overrides"] and "config" not in values:
         raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
     config = load_config(values["config"], values["overrides"]) if "config" in values else None
     dataset = discover(values["paths"], config=config, hash_name=values.get("hash"), cloud_list=values.get("clouds"))
-    return Job(command, values, file.path if file else None, config, dataset)
+    return Job(command, values, file, config, dataset)

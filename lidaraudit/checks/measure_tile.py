@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from lidaraudit.dataset.tiles import subtile_ids
 from lidaraudit.formats.crs import Crs
 from lidaraudit.formats.las import Tile, basic_fields, open_tile
 
-_SURVEY_CELL = (10.0, 10.0, 0.5)  # metres: wide enough to hold several points of a sparse tile
+# Metres. The first is wide enough to hold several points of a sparse tile; the others are for tiles of many kilometres.
+_SURVEY_CELLS = ((10.0, 10.0, 0.5), (30.0, 30.0, 1.0), (200.0, 200.0, 2.0))
 _CHANNELS = {"intensity": ("intensity",), "rgb": ("red", "green", "blue")}
 _DENSITY_OF_DEGREES = 1e6  # a point to each square millimetre, if they were metres
 
@@ -30,8 +32,7 @@ def measure_tile(path: Path, probe: Probe) -> TileFacts:
         for chunk in tile.chunks():
             for start in range(0, len(chunk), BLOCK):
                 store.add(tally.add(chunk[start : start + BLOCK]))
-        header = tile.header
-        points = Points(store.blocks, header.scales, header.offsets, header.scales * _metres(tile.crs))
+        header, points = tile.header, points_of(tile, store)
         faults = tuple(_header_faults(tile, points, tally.returns))
         facts = TileFacts(tile.count, tile.crs, header.point_format.id, faults, tally.dimensions)
         if not tile.count:
@@ -43,15 +44,23 @@ def measure_tile(path: Path, probe: Probe) -> TileFacts:
             ranges=tally.ranges(),
             constant=tally.constant(),
             saturated=tally.saturated,
+            partly_decoded=header.are_points_compressed and tally.extended,
             duplicates=count_duplicates(points, probe.duplicate_share),
             cover=Cover((*low[:2], *high[:2])),
             content=(tile.count, *np.round([*low, *high, *points.world(tally.sums / tile.count)], 6).tolist()),
             looks_like_degrees=tile.crs.horizontal is None and _looks_like_degrees(points),
         )
-        in_degrees = facts.looks_like_degrees or (tile.crs.horizontal and tile.crs.horizontal.metres is None)
-        if in_degrees:
+        if in_degrees(tile.crs, points):
             return replace(facts, unmeasured="the coordinates are in degrees")
         return _with_parts(facts, points, probe) if tile.count >= FEWEST_POINTS else facts
+
+
+def points_of(tile: Tile, store: Store) -> Points:
+    return Points(store.blocks, tile.header.scales, tile.header.offsets, tile.header.scales * _metres(tile.crs))
+
+
+def in_degrees(crs: Crs, points: Points) -> bool:
+    return crs.horizontal.metres is None if crs.horizontal else _looks_like_degrees(points)
 
 
 class _Tally:
@@ -151,7 +160,7 @@ def _with_parts(facts: TileFacts, points: Points, probe: Probe) -> TileFacts:
             if probe.ground:
                 measured = replace(measured, failed_fit=failed_ground_fit(part, probe.ground, probe.voxel, origin))
             try:
-                cells = Cells.of(part, _SURVEY_CELL)
+                cells = _survey(part)
                 measured = _with_shape(measured, cells, probe)
                 covered |= _covered(cells, points)
                 if crop := probe.crop:
@@ -164,6 +173,13 @@ def _with_parts(facts: TileFacts, points: Points, probe: Probe) -> TileFacts:
         parts.append(measured)
     facts = replace(facts, parts=tuple(parts), unmeasured=unmeasured)
     return replace(facts, cover=Cover.of(facts.cover.footprint, covered)) if facts.cover and covered.any() else facts
+
+
+def _survey(points: Points) -> Cells:
+    for metres in _SURVEY_CELLS:
+        with suppress(TooScatteredError):
+            return Cells.of(points, metres)
+    raise TooScatteredError
 
 
 def _with_shape(part: Part, cells: Cells, probe: Probe) -> Part:

@@ -71,6 +71,14 @@ class GateSettings(ScanSettings, ReplaySettings, total=False):
     scan_only: Annotated[bool, switch]
 
 
+class RetileSettings(TypedDict, total=False):
+    min_points: Annotated[int | None, count(0)]
+    max_points: Annotated[int | None, count(1)]
+    drop_islands: Annotated[bool, switch]
+    island_radius: Annotated[float | None, number]
+    workers: Annotated[int | None, count(1)]
+
+
 class FileSettings(GateSettings, total=False):
     paths: Annotated[Paths, several(path)]
 

@@ -75,6 +75,18 @@ def discover(
     return apply_list(tiled, dataset.clouds, Path(cloud_list), config) if cloud_list else tiled
 
 
+def discover_tiles(paths: Iterable[Path]) -> Dataset:
+    """The raw tiles alone, for which it does not matter how many hash folders there are."""
+    paths, found = list(paths), _Found()
+    for path in paths:
+        (_add_folder if _is_folder(path) else _add_file)(path, found)
+    if not found.tiles:
+        raise AuditError(f"No .las or .laz file in {', '.join(map(str, paths))}.")
+    tiles = _distinct(file for file, _ in found.tiles)
+    notes = tuple(dict.fromkeys(found.notes))
+    return Dataset(tiles, root=_one_root(found.tiles), findings=tuple(found.findings), not_checked=notes)
+
+
 def _is_folder(path: Path) -> bool:
     try:
         mode = path.stat().st_mode

@@ -5,6 +5,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from lidaraudit.findings import Finding, Severity
+from lidaraudit.results.repair import RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.scan import ScanResult
 
@@ -48,6 +49,7 @@ class Audit:
     """The scan's checks that were switched on. `scan.skipped` has those that could not run."""
     replay: ReplayResult | None = None
     reproduction: Reproduction | None = None
+    retiling: RetileResult | None = None
     ignored: tuple[Finding, ...] = ()
     """Set aside by per-path ignores."""
     baseline: BaselineUse | None = None

@@ -12,7 +12,7 @@ SHOWN_PER_CHECK = 3
 
 
 def describe(audit: Audit) -> Part:
-    if audit.scan is None and audit.replay is None:
+    if not (audit.scan or audit.replay or audit.retiling or audit.findings):
         return Part()
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in audit.findings:
@@ -32,7 +32,8 @@ def _verdict(audit: Audit) -> Iterator[str]:
     found = " and ".join(counted(count, severity) for severity, count in counts.items())
     if audit.scan is None:
         if found:
-            yield f"The replay found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."
+            finder = "The replay" if audit.replay else "It"
+            yield f"{finder} found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."
         return
     if not found:
         found = "nothing new" if audit.baseline and audit.baseline.accepted else "nothing wrong"

@@ -1,0 +1,148 @@
+"""Write some of a tile's points as a file of their own, with the rest of the tile copied byte for byte.
+
+laspy would parse each record and write it anew, which loses whatever it does not understand.
+"""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import laspy
+import lazrs
+import numpy as np
+
+from lidaraudit.errors import UnreadableError
+
+_VLR = struct.Struct("<H16sHH32s")
+_EVLR = struct.Struct("<H16sHQ32s")
+_LASZIP = b"laszip encoded", 22204
+_LAX = b"LAStools", 30
+_COPY_BYTES = 32 << 20
+
+
+def _describes_order(owner: bytes, number: int) -> bool:
+    """Records that say how the points are packed or where each lies in the file, which no longer holds."""
+    owner = owner.partition(b"\0")[0]
+    return owner == b"copc" or (owner, number) in (_LASZIP, _LAX)
+
+
+@dataclass(frozen=True)
+class Template:
+    """What the pieces of one tile have in common."""
+
+    source: Path
+    header: laspy.LasHeader
+    preamble: bytes
+    """The header and the VLRs."""
+    records: tuple[tuple[int, int], ...]
+    """The start and length in the source of each EVLR to keep."""
+    packing: lazrs.LazVlr | None
+
+    @classmethod
+    def of(cls, source: Path, header: laspy.LasHeader) -> "Template":
+        form, packing = header.point_format, None
+        if header.are_points_compressed:
+            packing = lazrs.LazVlr.new_for_compression(form.id, form.num_extra_bytes)
+        try:
+            with source.open("rb") as file:
+                preamble = _preamble(file.read(header.offset_to_point_data), packing)
+                return cls(source, header, preamble, _extended_records(file, header), packing)
+        except (OSError, struct.error) as error:
+            raise UnreadableError(f"its VLRs or EVLRs cannot be read ({error})") from error
+
+
+def _preamble(old: bytes, packing: lazrs.LazVlr | None) -> bytes:
+    size, _, count = struct.unpack_from("<HII", old, 94)
+    kept, at = [], size
+    for _ in range(count):
+        if at + _VLR.size > len(old):  # some writers count more than they write
+            break
+        _, owner, number, length, _ = _VLR.unpack_from(old, at)
+        if at + _VLR.size + length > len(old):
+            break
+        if not _describes_order(owner, number):
+            kept.append(old[at : at + _VLR.size + length])
+        at += _VLR.size + length
+    if packing:
+        settings = bytes(packing.record_data())
+        kept.append(_VLR.pack(0, *_LASZIP, len(settings), b"") + settings)
+    new = bytearray(b"".join([old[:size], *kept, old[at:]]))
+    struct.pack_into("<II", new, 96, len(new), len(kept))
+    return bytes(new)
+
+
+def _extended_records(file: BinaryIO, header: laspy.LasHeader) -> tuple[tuple[int, int], ...]:
+    kept, at = [], header.start_of_first_evlr
+    for _ in range(header.number_of_evlrs):
+        file.seek(at)
+        _, owner, number, length, _ = _EVLR.unpack(file.read(_EVLR.size))
+        if not _describes_order(owner, number):
+            kept.append((at, _EVLR.size + length))
+        at += _EVLR.size + length
+    waves, end = header.start_of_waveform_data_packet_record, file.seek(0, 2)
+    if not header.number_of_evlrs and header.offset_to_point_data <= waves < end:  # LAS 1.3 does not count it
+        kept.append((waves, end - waves))
+    return tuple(kept)
+
+
+class PieceWriter:
+    """Holds no file open between calls, so that there can be any number at once."""
+
+    def __init__(self, template: Template, path: Path) -> None:
+        self.template, self.path = template, path
+        self.count = 0
+        self._spool = path.with_name(f"{path.name}.spool") if template.packing else path
+        self._returns = np.zeros(16, np.int64)
+        self._low, self._high = np.full(3, 2**31), np.full(3, -(2**31))
+
+    def append(self, records: np.ndarray, xyz: np.ndarray) -> None:
+        """`xyz` is the (3, n) positions of the records."""
+        with self._spool.open("ab") as file:
+            if not self.count:
+                file.write(self.template.preamble)
+            file.write(records.view(np.uint8).data)
+        self.count += len(records)
+        self._low, self._high = np.minimum(self._low, xyz.min(axis=1)), np.maximum(self._high, xyz.max(axis=1))
+        extended = self.template.header.point_format.id >= 6
+        self._returns += np.bincount(records["bit_fields"] & (15 if extended else 7), minlength=16)
+
+    def finish(self) -> None:
+        if self.template.packing:
+            self._compress(self.template.packing)
+        with self.path.open("r+b") as file, self.template.source.open("rb") as source:
+            moved = {}
+            for start, length in self.template.records:
+                moved[start] = file.seek(0, 2)
+                source.seek(start)
+                for done in range(0, length, _COPY_BYTES):
+                    file.write(source.read(min(_COPY_BYTES, length - done)))
+            file.seek(0)
+            file.write(self._preamble(moved))
+
+    def _compress(self, packing: lazrs.LazVlr) -> None:
+        size = self.template.header.point_format.size
+        with self._spool.open("rb") as spool, self.path.open("xb") as file:
+            file.write(spool.read(len(self.template.preamble)))
+            try:
+                compressor = lazrs.ParLasZipCompressor(file, packing)
+                while records := spool.read(_COPY_BYTES // size * size):
+                    compressor.compress_many(records)
+                compressor.done()
+            except lazrs.LazrsError as error:  # it hides the cause of a failed write
+                raise OSError(f"compressing failed, as it does when the disk is full ({error})") from error
+        self._spool.unlink()
+
+    def _preamble(self, moved: dict[int, int]) -> bytearray:
+        header, new = self.template.header, bytearray(self.template.preamble)
+        minor, returns = header.version.minor, self._returns[1:].tolist()
+        has_legacy_counts = minor < 4 or header.point_format.id < 6
+        struct.pack_into("<6I", new, 107, *([self.count, *returns[:5]] if has_legacy_counts else [0] * 6))
+        bounds = np.stack([self._high, self._low]) * header.scales + header.offsets
+        struct.pack_into("<6d", new, 179, *bounds.T.ravel())
+        if minor >= 3:
+            struct.pack_into("<Q", new, 227, moved.get(header.start_of_waveform_data_packet_record, 0))
+        if minor >= 4:
+            starts = list(moved.values()) if header.number_of_evlrs else []
+            struct.pack_into("<QI16Q", new, 235, min(starts, default=0), len(starts), self.count, *returns)
+        return new
