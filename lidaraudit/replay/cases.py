@@ -14,11 +14,11 @@ from lidaraudit.chain.batches import Batches, Trials
 from lidaraudit.chain.crops import RadiusCrop
 from lidaraudit.chain.edges import edge_counts
 from lidaraudit.chain.plan import Chain
-from lidaraudit.errors import AuditError, UnreadableError
-from lidaraudit.formats.hdf5 import write_cloud
+from lidaraudit.chain.trace import selecting_steps
+from lidaraudit.errors import AuditError
 from lidaraudit.replay.casefile import CaseFolders
 from lidaraudit.replay.epochs import batch_stream
-from lidaraudit.replay.gather import Choice, choices, join, load_cloud, take
+from lidaraudit.replay.gather import choices
 from lidaraudit.replay.stage import Stage, Stages
 from lidaraudit.replay.tally import FailedBatch
 from lidaraudit.results.replay import Case, Cause, Failure, StepCounts
@@ -34,7 +34,12 @@ def states_to_failure(chain: Chain, states: Sequence[Batches], failure: Failure 
         return states
     if failure.outcome == "edgeless":
         return states[: chain.judged_at + 1]
-    return [state for state in states if state.errors.kind.item() < 0]
+    sound = [state for state in states if state.errors.kind.item() < 0]
+    if len(sound) < len(states) or not sound[-1].links.parent.all():
+        return sound
+    # It failed on its values. Those are read once the nodes are settled, whichever step it was.
+    failing = next((at for at, step in enumerate(chain.steps) if step.name == failure.step), 0)
+    return states[: max(min(failing, chain.judged_at), selecting_steps(chain)) + 1]
 
 
 def step_counts(chain: Chain, states: Sequence[Batches]) -> tuple[StepCounts, ...]:
@@ -49,18 +54,31 @@ def step_counts(chain: Chain, states: Sequence[Batches]) -> tuple[StepCounts, ..
     return tuple(counts)
 
 
-def make_cases(stages: Stages, found: Sequence[tuple[Cause, FailedBatch]]) -> tuple[list[Cause], list[Case]]:
-    """A case for each cause, up to the limit. Causes that share their first batch share its case."""
-    options = stages.options
-    versions = {"lidaraudit": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    context = {"versions": versions, "command": options.command}
-    folders = CaseFolders(options.out, stages.config.to_yaml(), context) if options.out else None
-    cases: dict[FailedBatch, Case] = {}
-    for cause, failed in varied_first(found):
-        if failed not in cases and len(cases) < options.max_cases:
-            cases[failed] = _case(stages, failed, cause.cloud, folders)
-    causes = [replace(cause, case=cases[failed].folder) if failed in cases else cause for cause, failed in found]
-    return causes, list(cases.values())
+class CaseMaker:
+    """Causes that share their first batch share its case. Those made before a Ctrl-C are kept."""
+
+    def __init__(self, stages: Stages, found: Sequence[tuple[Cause, FailedBatch]]) -> None:
+        self._stages, self._found = stages, found
+        self._made: dict[FailedBatch, Case] = {}
+
+    def make(self) -> None:
+        """A case for each cause, up to the limit."""
+        options = self._stages.options
+        versions = {"lidaraudit": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+        context = {"versions": versions, "command": options.command}
+        folders = CaseFolders(options.out, self._stages.config.to_yaml(), context) if options.out else None
+        for cause, failed in varied_first(self._found):
+            if failed not in self._made and len(self._made) < options.max_cases:
+                self._made[failed] = _case(self._stages, failed, cause.cloud, folders)
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return tuple(self._made.values())
+
+    @property
+    def causes(self) -> tuple[Cause, ...]:
+        folders = {failed: case.folder for failed, case in self._made.items()}
+        return tuple(replace(cause, case=folders.get(failed)) for cause, failed in self._found)
 
 
 def varied_first(found: Sequence[tuple[Cause, FailedBatch]]) -> list[tuple[Cause, FailedBatch]]:
@@ -82,38 +100,21 @@ def _case(stages: Stages, failed: FailedBatch, blamed: Path, folders: CaseFolder
     case = Case(None, *when, failed.failure, clouds, blamed, failed.centres, radius, step_counts(chain, states))
     if not folders:
         return case
-    chosen = choices(states[-1])
     kept = [
         {"cloud": choice.slot, "crop": choice.group, "nodes": {str(at): n.tolist() for at, n in choice.nodes.items()}}
-        for choice in chosen
+        for choice in choices(states[-1])
     ]
     try:
-        fill = partial(_write_sample, stages, stage, case, states[-1], chosen)
+        fill = partial(_write_sample, stages, stage, case, states[-1])
         return folders.save(case, "replay", {"harmless": stages.options.harmless, "kept": kept}, fill)
-    except (AuditError, UnreadableError) as error:
+    except AuditError as error:
         stages.not_checked.append(f"The case of {blamed} was not saved: {str(error).rstrip('.')}.")
         return case
 
 
-def _write_sample(
-    stages: Stages, stage: Stage, case: Case, state: Batches, chosen: Sequence[Choice], folder: Path
-) -> None:
-    from lidaraudit.formats.crop_file import write_crop
-    from lidaraudit.report.casemap import MapData, draw_map
+def _write_sample(stages: Stages, stage: Stage, case: Case, state: Batches, folder: Path) -> None:
+    from lidaraudit.replay.sample import write_sample
 
-    bottom, level = state.setting.bottom, max(case.failure.level or 1, 1)
-    clouds = [load_cloud(path, stages.config, bottom) for path in case.clouds]
     offsets = [np.array(stage.engine.skeletons.summaries[stage.paths.index(path)].offset) for path in case.clouds]
-    parts = [take(clouds[choice.slot], choice, bottom) for choice in chosen]
-    write_cloud(join(parts, state), folder / "batch.h5")
-    write_crop(parts, [offsets[choice.slot] for choice in chosen], [c.slot for c in chosen], folder / "crop.laz")
-    slot = case.clouds.index(case.blamed)
-    own = [part for part, choice in zip(parts, chosen, strict=True) if choice.slot == slot]
-
-    def world(positions: Sequence[np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.zeros((0, 3)), *positions]) + offsets[slot]
-
-    kept, blamed = (world([part.pos(at) for part in own]) for at in (bottom, level))
-    centres = [centre.world for centre in case.centres if centre.cloud == slot]
-    data = MapData(world([clouds[slot].pos(bottom)]), kept, blamed, level, centres, case.radius)
-    draw_map(data, folder / "map.png")
+    if left_out := write_sample(case, stages.config, state, offsets, folder):
+        stages.not_checked.append(f"The case of {case.blamed} was saved without {'; or '.join(left_out)}.")

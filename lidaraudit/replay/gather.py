@@ -10,8 +10,8 @@ import torch
 from lidaraudit.chain import draws
 from lidaraudit.chain.actions import VOXELS
 from lidaraudit.chain.batches import Batches
-from lidaraudit.chain.edges import edges_of
 from lidaraudit.chain.ragged import bounds, pick, smallest
+from lidaraudit.chain.trace import edges_kept
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.hdf5 import read_cloud
@@ -25,9 +25,9 @@ class Choice:
     slot: int
     group: int
     nodes: dict[int, np.ndarray]
-    """By level from 1, numbered as in the file."""
-    edges: dict[int, np.ndarray]
-    """Pairs of places in `nodes`."""
+    """By level from 1, numbered and ordered as in the file."""
+    rows: dict[int, np.ndarray]
+    """The same nodes as rows of the skeleton."""
     voxels: np.ndarray
     """How many each level-1 node keeps."""
     stream: torch.Tensor
@@ -41,7 +41,8 @@ def load_cloud(path: Path, config: TrainingConfig, bottom: int) -> Cloud:
         needed = key in ("pos", "super_index") or (key == "sub" and level > 0)
         return level >= bottom and (loaded is None or key in loaded or needed)
 
-    return read_cloud(path, wanted)
+    cloud = read_cloud(path, wanted)
+    return replace(cloud, levels={level: keys for level, keys in cloud.levels.items() if level >= bottom})
 
 
 def choices(batch: Batches) -> list[Choice]:
@@ -52,30 +53,24 @@ def choices(batch: Batches) -> list[Choice]:
     stored = {
         at: pick(batch.skeletons.levels[at]["stored"], rows.node).cpu().numpy() for at, rows in batch.rows.items()
     }
-    edges = {level: edges_of(batch, level).cpu().numpy() for level in batch.rows}
     voxels, found = batch.voxels().cpu().numpy(), []
     for part, (slot, group) in enumerate(zip(batch.parts.slot.tolist(), batch.parts.group.tolist(), strict=True)):
-        spans = {level: (starts[level][part], starts[level][part + 1]) for level in batch.levels}
-        if spans[1][0] < spans[1][1]:
-            nodes = {level: stored[level][slice(*span)].astype(np.int64) for level, span in spans.items()}
-            own = {
-                at: edges[at][:, slice(*np.searchsorted(edges[at][0], span))] - span[0] for at, span in spans.items()
-            }
+        spans = {level: slice(starts[level][part], starts[level][part + 1]) for level in batch.levels}
+        if spans[1].start < spans[1].stop:
+            rows = {level: span.start + np.argsort(stored[level][span]) for level, span in spans.items()}
+            nodes = {level: stored[level][own].astype(np.int64) for level, own in rows.items()}
             stream = draws.branch(draws.branch(batch.streams.cpu(), -1 - VOXELS), slot)
-            found.append(Choice(slot, group, nodes, own, voxels[slice(*spans[1])], stream))
+            found.append(Choice(slot, group, nodes, rows, voxels[rows[1]], stream))
     return found
 
 
-def take(cloud: Cloud, choice: Choice, bottom: int) -> Cloud:
-    """One choice as a cloud of its own, with SPT's `batch` key."""
-    part = subset(cloud, choice.nodes | ({} if bottom else {0: _voxels(cloud, choice)}))
-    for level, keys in part.levels.items():
-        keys["batch"] = np.full(part.counts[level], choice.group)
-        stored = part.array(level, "edge_index")
-        if level and stored is not None and stored.shape[1] != choice.edges[level].shape[1]:
-            codes = [source << 32 | target for source, target in (stored, choice.edges[level])]
-            keys |= keeping_edges(keys, np.isin(*codes))
-    return part
+def take(cloud: Cloud, choice: Choice) -> Cloud:
+    """One choice as a cloud of its own, with every stored edge between its nodes, and with SPT's `batch` key."""
+    has_voxels = 0 in cloud.levels
+    whole = len(choice.nodes[1]) == cloud.counts[1] and (not has_voxels or choice.voxels.sum() == cloud.counts[0])
+    part = cloud if whole else subset(cloud, choice.nodes | ({0: _voxels(cloud, choice)} if has_voxels else {}))
+    levels = {at: keys | {"batch": np.full(part.counts[at], choice.group)} for at, keys in part.levels.items()}
+    return replace(part, levels=levels)
 
 
 def _voxels(cloud: Cloud, choice: Choice) -> np.ndarray:
@@ -87,13 +82,22 @@ def _voxels(cloud: Cloud, choice: Choice) -> np.ndarray:
     keep = smallest(
         draws.keys(choice.stream, voxel), torch.from_numpy(children.owners), torch.from_numpy(choice.voxels)
     )
-    return voxel[keep].numpy()
+    return voxel.numpy()[keep.numpy()]
 
 
-def join(parts: Sequence[Cloud], batch: Batches) -> Cloud:
-    """The parts as one cloud, without the links and edge lists that SPT would have lost. `batch` is traced."""
+def skeleton_rows(chosen: Sequence[Choice], level: int, device: torch.device) -> torch.Tensor:
+    """For each node of the joined parts."""
+    return torch.from_numpy(np.concatenate([choice.rows[level] for choice in chosen])).to(device)
+
+
+def join(parts: Sequence[Cloud], chosen: Sequence[Choice], batch: Batches) -> Cloud:
+    """The parts as one cloud, without the edges, edge lists and links that SPT would have lost. `batch` is traced."""
     assert batch.listed is not None
-    cloud = concatenate(parts)
+    cloud, device = concatenate(parts), batch.skeletons.device
+    for level in batch.levels:
+        if (edges := cloud.indices(level, "edge_index")) is not None:
+            ends = skeleton_rows(chosen, level, device)[torch.from_numpy(edges).to(device)]
+            cloud.levels[level] |= keeping_edges(cloud.levels[level], edges_kept(batch, level, ends).cpu().numpy())
     held = {"sub": batch.links.children, "super_index": batch.links.parent, "edge_index": batch.listed}
     for key, flags in held.items():
         for level, kept in enumerate(flags[0].tolist()):

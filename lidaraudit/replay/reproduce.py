@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import torch
+
+from lidaraudit.chain.batches import Trials
 from lidaraudit.config.load import load_config
+from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import DataFile, Dataset
 from lidaraudit.errors import AuditError
 from lidaraudit.replay.casefile import CONFIG_FILE, SavedCase, open_case
@@ -12,7 +16,7 @@ from lidaraudit.replay.machine import choose_device, default_budget
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.stage import chain_for, skeletons_of
 from lidaraudit.replay.store import SkeletonStore
-from lidaraudit.results.replay import Reproduction
+from lidaraudit.results.replay import Failure, Reproduction
 
 
 def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
@@ -21,16 +25,31 @@ def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
     if saved.source != "replay":
         raise AuditError(f"{folder} came from SPT's own code, so only that can run it again. Pass --spt CHECKOUT.")
     notes = [f"{path} is not the cloud that the case was saved with." for path in saved.changed()]
-    case, engine = saved.case, _engine(saved, device)
+    assert saved.case.folder is not None
+    case, config = saved.case, load_config(saved.case.folder / CONFIG_FILE)
+    engine = _engine(saved, config, choose_device(device))
     trial = one_trial(case.seed, case.split, case.epoch, case.batch, range(len(saved.files)))
     failure = next((failed.failure for failed in engine.failures(trial)), None)
+    if failure is None:
+        failure = _run_in_full(saved, engine, config, trial, notes)
     states = states_to_failure(engine.chain, list(engine.states(trial)), failure)
     return Reproduction(case, failure, step_counts(engine.chain, states), tuple(notes))
 
 
-def _engine(saved: SavedCase, device_name: str) -> Engine:
-    assert saved.case.folder is not None
-    config, device = load_config(saved.case.folder / CONFIG_FILE), choose_device(device_name)
+def _run_in_full(
+    saved: SavedCase, engine: Engine, config: TrainingConfig, trial: Trials, notes: list[str]
+) -> Failure | None:
+    from lidaraudit.replay.full import FullRun
+
+    full = FullRun(saved.case.split, saved.files, engine, config)
+    ran = full.run(trial)
+    for finding in () if ran else full.findings.values():
+        raise AuditError(f"{finding.path}: {finding.message}")
+    notes += full.not_checked
+    return ran.breakage.failure if ran and ran.breakage else None
+
+
+def _engine(saved: SavedCase, config: TrainingConfig, device: torch.device) -> Engine:
     harmless = saved.data.get("harmless")
     if not isinstance(harmless, list):
         raise AuditError(f"The case.json of {saved.case.folder} is damaged: harmless is not a list.")

@@ -1,28 +1,28 @@
 """A whole replay: the training epochs, one pass of validation and test, and the cases."""
 
+import importlib
 import time
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Literal
 
-from lidaraudit.chain.batches import Trials
+import torch
+
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding
 from lidaraudit.progress import Progress, quiet
-from lidaraudit.replay.cases import make_cases
-from lidaraudit.replay.engine import Failed
+from lidaraudit.replay.cases import CaseMaker
 from lidaraudit.replay.options import MAX_EPOCHS, ReplayOptions
-from lidaraudit.replay.stage import Stage, Stages, prepare_stages
+from lidaraudit.replay.sizes import batch_sizes
+from lidaraudit.replay.splitrun import SplitRun
+from lidaraudit.replay.stage import Stages, prepare_stages
 from lidaraudit.replay.store import SkeletonStore
-from lidaraudit.replay.tally import FailedBatch, Tallier
-from lidaraudit.results.replay import ReplayResult
+from lidaraudit.replay.tally import Tallier
+from lidaraudit.results.replay import BatchSizes, ReplayResult
 
 Stop = Literal["", "fail-fast", "interrupted"]
-
-_PLANNED_AT_ONCE = 1 << 16
-_SECONDS_PER_CHUNK = 0.5  # between updates of the progress bar
 
 
 def replay_dataset(
@@ -36,15 +36,28 @@ def replay_dataset(
     began, epochs = time.perf_counter(), planned_epochs(config, options)
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))
-        stages = prepare_stages(store, config, options, progress)
-        talliers = {split: Tallier(stage.paths, stage.schedule.sizes) for split, stage in stages.by_split.items()}
-        stopped = _run_stages(stages, talliers, epochs, progress)
-        found = [pair for tallier in talliers.values() for pair in tallier.causes()]
-        causes, cases = make_cases(stages, sorted(found, key=lambda pair: pair[0].failure.silent))
-        _note_changes(stages, store)
-    train = talliers.pop("train", Tallier((), ()))
-    stage = stages.by_split.get("train")
-    stages.not_checked += [f"The {split} chain was not run." for split, each in talliers.items() if not each.batches]
+        with ThreadPoolExecutor(1) as importer:  # torch_geometric takes a second or more, while workers read clouds
+            importer.submit(importlib.import_module, "torch_geometric")
+            stages = prepare_stages(store, config, options, progress)
+        if stages.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(stages.device)
+        runs = {
+            split: SplitRun(stages, stage, epochs if split == "train" else 1, progress)
+            for split, stage in stages.by_split.items()
+        }
+        stopped, sizes = _run_splits(runs)
+        for run in runs.values():
+            stages.findings += run.findings()
+            stages.not_checked += run.not_checked()
+        found = [pair for run in runs.values() for pair in run.tallier.causes()]
+        maker = CaseMaker(stages, sorted(found, key=lambda pair: pair[0].failure.silent))
+        try:
+            maker.make()
+            _note_changes(stages, store)
+        except KeyboardInterrupt:
+            stopped = "interrupted"
+    talliers = {split: run.tallier for split, run in runs.items()}
+    train, stage = talliers.pop("train", Tallier((), ())), stages.by_split.get("train")
     return ReplayResult(
         seed=options.seed,
         device=str(stages.device),
@@ -60,11 +73,14 @@ def replay_dataset(
         evaluation={split: tallier.tally() for split, tallier in talliers.items()},
         crashed_epochs=train.crashed_epochs,
         clouds=tuple(train.clouds()),
-        causes=tuple(causes),
-        cases=tuple(cases),
-        findings=tuple(stages.findings),
+        causes=maker.causes,
+        cases=maker.cases,
+        findings=tuple(dict.fromkeys(stages.findings)),
         not_checked=tuple(stages.not_checked),
         seconds=time.perf_counter() - began,
+        full_batches=sum(run.full_batches for run in runs.values()),
+        sizes=sizes,
+        peak_device_bytes=torch.cuda.max_memory_allocated(stages.device) if stages.device.type == "cuda" else None,
     )
 
 
@@ -77,44 +93,16 @@ def planned_epochs(config: TrainingConfig, options: ReplayOptions) -> int:
     return epochs
 
 
-def _run_stages(stages: Stages, talliers: dict[str, Tallier], epochs: int, progress: Progress) -> Stop:
+def _run_splits(runs: dict[str, SplitRun]) -> tuple[Stop, dict[str, BatchSizes]]:
+    sizes: dict[str, BatchSizes] = {}
     try:
-        for split, stage in stages.by_split.items():
-            passes = epochs if split == "train" else 1
-            for first, trials, failures in _chunks(stage, passes):
-                stop = bool(failures) and stages.options.fail_fast
-                if stop:
-                    trials, failures = trials[: failures[0].trial + 1], failures[:1]
-                _record(talliers[split], stage, first, trials, failures)
-                progress(f"Replaying {split}", first + len(trials), passes * stage.schedule.per_epoch)
-                if stop:
-                    return "fail-fast"
+        stopped = any(run.run() for run in runs.values())
+        for split, run in runs.items():
+            if run.tallier.batches and (found := batch_sizes(run.stage, run.tallier.batches)):
+                sizes[split] = found
     except KeyboardInterrupt:
-        return "interrupted"
-    return ""
-
-
-def _chunks(stage: Stage, epochs: int) -> Iterator[tuple[int, Trials, list[Failed]]]:
-    """Runs of batches in order, each with the number of its first batch and its failures."""
-    size = 64
-    for first, block in stage.schedule.blocks(epochs, _PLANNED_AT_ONCE):
-        done = 0
-        while done < len(block):
-            began, trials = time.perf_counter(), block[done : done + size]
-            failures = stage.engine.failures(trials)
-            fitting = int(len(trials) * _SECONDS_PER_CHUNK / (time.perf_counter() - began))
-            size = max(min(fitting, 8 * size), size // 2, 1)
-            yield first + done, trials, failures
-            done += len(trials)
-
-
-def _record(tallier: Tallier, stage: Stage, first: int, trials: Trials, failures: list[Failed]) -> None:
-    clouds = trials.clouds.numpy()
-    tallier.add_batches(clouds)
-    for failed in failures:
-        epoch, batch = divmod(first + failed.trial, stage.schedule.per_epoch)
-        members = tuple(cloud for cloud in clouds[failed.trial].tolist() if cloud >= 0)
-        tallier.add_failure(FailedBatch(stage.split, epoch, batch, members, failed.failure, failed.centres))
+        return "interrupted", sizes
+    return "fail-fast" if stopped else "", sizes
 
 
 def _note_changes(stages: Stages, store: SkeletonStore) -> None:

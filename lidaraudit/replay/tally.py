@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ class FailedBatch:
     clouds: tuple[int, ...]
     failure: Failure
     centres: tuple[Centre, ...] = ()
-    culprits: tuple[int, ...] = ()
+    culprits: tuple[int, ...] = field(default=(), kw_only=True)
     """Places in the batch, when the fault is known to lie in those clouds."""
 
     @property

@@ -1,0 +1,45 @@
+"""The few batches that run in full by default, chosen so that every step gets to act."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from lidaraudit.chain.batches import Trials
+from lidaraudit.chain.values.batch import Coin
+from lidaraudit.replay.full import FullRun, Ran
+
+MOST_BATCHES = 12
+SPARE_VOXELS = 2_000_000
+"""Once every step has acted, batches with new clouds are added only while the clouds read stay within this."""
+
+
+class SpotCheck:
+    def __init__(self, full: FullRun) -> None:
+        self._full = full
+        self._came_up: dict[Coin, bool] = {}
+
+    def run(self, trials: Trials, candidates: Sequence[int]) -> Iterator[tuple[int, Ran | None]]:
+        """Some of the candidates, each with its result. The choice depends on nothing but the batches themselves."""
+        sizes = [summary.nodes[0] for summary in self._full.engine.skeletons.summaries]
+        members = {at: {cloud for cloud in trials.clouds[at].tolist() if cloud >= 0} for at in candidates}
+        voxels = {at: sum(sizes[cloud] for cloud in clouds) for at, clouds in members.items()}
+        unseen, spare, any_ran = set(range(len(sizes))), SPARE_VOXELS, False
+        for _ in range(min(MOST_BATCHES, len(members))):
+            idle = [coin.comes_up(trials.streams) for coin, came_up in self._came_up.items() if not came_up]
+            acting = sum(idle, torch.zeros_like(trials.streams)).tolist()
+            gains = {at: (acting[at], len(clouds & unseen) * (voxels[at] <= spare)) for at, clouds in members.items()}
+            best = min(gains, key=lambda at: (-gains[at][0], -gains[at][1], voxels[at]))
+            if not any(gains[best]) and (any_ran or not members[best] & unseen):
+                return
+            ran = self._full.run(trials[best : best + 1])
+            unseen, spare, any_ran = unseen - members.pop(best), spare - voxels[best], any_ran or ran is not None
+            for coin, came_up in ran.coins.items() if ran else ():
+                self._came_up[coin] = came_up or self._came_up.get(coin, False)
+            yield best, ran
+
+    @property
+    def idle_steps(self) -> list[str]:
+        """Those that act by chance, and did so in none of the batches."""
+        steps = {coin.step for coin in self._came_up if coin.chance > 0}
+        steps -= {coin.step for coin, came_up in self._came_up.items() if came_up}
+        return [self._full.engine.chain.name_of(step) for step in sorted(steps)]
