@@ -3,12 +3,15 @@
 laspy would parse each record and write it anew, which loses whatever it does not understand.
 """
 
+import io
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import laspy
+import laszip
 import lazrs
 import numpy as np
 
@@ -18,6 +21,7 @@ _VLR = struct.Struct("<H16sHH32s")
 _EVLR = struct.Struct("<H16sHQ32s")
 _LASZIP = b"laszip encoded", 22204
 _LAX = b"LAStools", 30
+_HEADER_BYTES = 235  # in LAS 1.3, the first to have waveforms
 _COPY_BYTES = 32 << 20
 
 
@@ -37,13 +41,12 @@ class Template:
     """The header and the VLRs."""
     records: tuple[tuple[int, int], ...]
     """The start and length in the source of each EVLR to keep."""
-    packing: lazrs.LazVlr | None
+    packing: bytes
+    """The content of the LASzip record. Empty for plain LAS."""
 
     @classmethod
     def of(cls, source: Path, header: laspy.LasHeader) -> "Template":
-        form, packing = header.point_format, None
-        if header.are_points_compressed:
-            packing = lazrs.LazVlr.new_for_compression(form.id, form.num_extra_bytes)
+        packing = _packing(header.point_format) if header.are_points_compressed else b""
         try:
             with source.open("rb") as file:
                 preamble = _preamble(file.read(header.offset_to_point_data), packing)
@@ -52,7 +55,39 @@ class Template:
             raise UnreadableError(f"its VLRs or EVLRs cannot be read ({error})") from error
 
 
-def _preamble(old: bytes, packing: lazrs.LazVlr | None) -> bytes:
+def _packing(form: laspy.PointFormat) -> bytes:
+    if not form.has_waveform_packet:
+        return bytes(lazrs.LazVlr.new_for_compression(form.id, form.num_extra_bytes).record_data())
+    empty = io.BytesIO()
+    laszip.LasZipper(empty, _bare_header(form, _HEADER_BYTES)).done()
+    length = _VLR.unpack_from(empty.getvalue(), _HEADER_BYTES)[3]
+    return empty.getvalue()[_HEADER_BYTES + _VLR.size :][:length]
+
+
+def _bare_header(form: laspy.PointFormat, length: int) -> bytes:
+    """Enough for LASzip to know the points' format, padded to `length`."""
+    bare = bytearray(length)
+    struct.pack_into("<4s20xBB68xHIIBH", bare, 0, b"LASF", 1, 3, _HEADER_BYTES, length, 0, form.id, form.size)
+    return bytes(bare)
+
+
+def _compress(file: BinaryIO, template: Template, blocks: Iterator[bytes]) -> None:
+    """Leave room for the preamble, and then write the points."""
+    form, start = template.header.point_format, len(template.preamble)
+    # lazrs is the faster, but it garbles the waveforms of several channels, and LASzip refuses those of formats 4 and 5.
+    if form.has_waveform_packet:
+        compressor = laszip.LasZipper(file, _bare_header(form, start - _VLR.size - len(template.packing)))
+        add = compressor.compress
+    else:
+        file.write(bytes(start))
+        compressor = lazrs.ParLasZipCompressor(file, lazrs.LazVlr(template.packing))
+        add = compressor.compress_many
+    for block in blocks:
+        add(block)
+    compressor.done()
+
+
+def _preamble(old: bytes, packing: bytes) -> bytes:
     size, _, count = struct.unpack_from("<HII", old, 94)
     kept, at = [], size
     for _ in range(count):
@@ -65,8 +100,7 @@ def _preamble(old: bytes, packing: lazrs.LazVlr | None) -> bytes:
             kept.append(old[at : at + _VLR.size + length])
         at += _VLR.size + length
     if packing:
-        settings = bytes(packing.record_data())
-        kept.append(_VLR.pack(0, *_LASZIP, len(settings), b"") + settings)
+        kept.append(_VLR.pack(0, *_LASZIP, len(packing), b"") + packing)
     new = bytearray(b"".join([old[:size], *kept, old[at:]]))
     struct.pack_into("<II", new, 96, len(new), len(kept))
     return bytes(new)
@@ -99,7 +133,7 @@ class PieceWriter:
     def append(self, records: np.ndarray, xyz: np.ndarray) -> None:
         """`xyz` is the (3, n) positions of the records."""
         with self._spool.open("ab") as file:
-            if not self.count:
+            if not self.count and not self.template.packing:
                 file.write(self.template.preamble)
             file.write(records.view(np.uint8).data)
         self.count += len(records)
@@ -109,7 +143,7 @@ class PieceWriter:
 
     def finish(self) -> None:
         if self.template.packing:
-            self._compress(self.template.packing)
+            self._pack()
         with self.path.open("r+b") as file, self.template.source.open("rb") as source:
             moved = {}
             for start, length in self.template.records:
@@ -120,16 +154,12 @@ class PieceWriter:
             file.seek(0)
             file.write(self._preamble(moved))
 
-    def _compress(self, packing: lazrs.LazVlr) -> None:
+    def _pack(self) -> None:
         size = self.template.header.point_format.size
         with self._spool.open("rb") as spool, self.path.open("xb") as file:
-            file.write(spool.read(len(self.template.preamble)))
             try:
-                compressor = lazrs.ParLasZipCompressor(file, packing)
-                while records := spool.read(_COPY_BYTES // size * size):
-                    compressor.compress_many(records)
-                compressor.done()
-            except lazrs.LazrsError as error:  # it hides the cause of a failed write
+                _compress(file, self.template, iter(lambda: spool.read(_COPY_BYTES // size * size), b""))
+            except (lazrs.LazrsError, laszip.LaszipError) as error:  # they hide the cause of a failed write
                 raise OSError(f"compressing failed, as it does when the disk is full ({error})") from error
         self._spool.unlink()
 
