@@ -30,7 +30,7 @@ _TUNING = {
     "RAYON_NUM_THREADS": "4",  # the LAZ decoder's, which keep the cores busy when few files are left
     # glibc would hand each file's arrays back to the kernel, and faulting them in again costs as much as reading them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 
 

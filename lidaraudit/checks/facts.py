@@ -90,6 +90,8 @@ class TileFacts:
     """The least and greatest value of each of those dimensions that was decoded."""
     constant: frozenset[str] = frozenset()
     saturated: int = 0
+    partly_decoded: bool = False
+    """It is LAZ with a layer for each field, so those that no check uses were skipped."""
     duplicates: int | None = None
     """None when there are plainly too few to matter."""
     cover: Cover | None = None

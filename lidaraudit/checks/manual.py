@@ -14,10 +14,10 @@ _INTRODUCTION = """\
 or corrupts training. A **warning** is a judgement, with a [threshold](#thresholds) that you can set. A check that
 cannot run, as for want of a config, is listed as skipped.
 
-Each file is decoded once and every point is read, though LAZ 1.4 fields that no check uses are not decoded. A worker
-keeps the positions of up to 24 million points in memory and the rest in `TMPDIR`, at 12 bytes a point. What was
-measured is cached in `LIDARAUDIT_CACHE_DIR`, or else in the user's cache folder, until the file, the settings or
-lidaraudit change."""
+Each file is decoded once, and every point is read. A worker keeps the positions of up to 16 million points in memory
+and the rest in `TMPDIR`, at 12 bytes a point. The checks of a tile's shape use a grid of up to 3 million occupied
+cells; a tile that is more scattered than that is listed as not checked. What was measured is cached in
+`LIDARAUDIT_CACHE_DIR`, or else in the user's cache folder, until the file, the settings or lidaraudit change."""
 
 
 def manual() -> str:

@@ -102,7 +102,7 @@ def value_range(survey: Survey, settings: Settings) -> Iterator[Problem]:
             yield Problem(f"{seen}, but it is {usual}-bit in {counted(count, 'other tile')}.", "rgb", path=tile.path)
 
 
-@check("tile", "warning", advice="Remove them, for example with `lasduplicate -unique_xyz`.")
+@check("tile", "warning", advice="Remove the copies, and check that no strip was merged in twice.")
 def duplicate_points(tile: Tile, settings: Settings) -> Iterator[Problem]:
     """More than `duplicate_share` of the points repeat another's position.
 

@@ -92,7 +92,7 @@ class _Reader:
         if container != "_csr_":
             return Instances(*self._lists(group, _INSTANCES[self.layout]))
         pointers, values = self._lists(group, ("columns", "values"))
-        rows, width = (int(length) for length in self._array(group, "shape"))
+        rows, width = (int(length) for length in self._array(group, "shape").tolist())
         columns = values[0]
         inside = columns.dtype.kind in "iu" and (not len(columns) or 0 <= columns.min() <= columns.max() < width)
         if rows != len(pointers) - 1 or not 0 < width <= MAX_CLASSES or not inside:

@@ -5,7 +5,7 @@ import pytest
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from lidaraudit.checks.geometry import duplicates
+from lidaraudit.checks.geometry import cells, duplicates
 from lidaraudit.checks.geometry import points as storage
 from lidaraudit.checks.geometry.cells import Cells
 from lidaraudit.checks.geometry.ground import failed_ground_fit
@@ -93,3 +93,13 @@ def test_a_tile_too_large_for_memory_gives_the_same_facts(monkeypatch, tiling):
     monkeypatch.setattr(storage, "POINTS_IN_MEMORY", 60_000)
     assert measure_tile(path, probe) == in_memory
     assert any(part.islands for part in in_memory.parts) and any(part.failed_fit for part in in_memory.parts)
+
+
+def test_a_wide_tile_gets_a_coarser_grid_and_a_scattered_one_is_said_to_be_unchecked(monkeypatch):
+    path = tile("a.las", plus(ground(600, 600, 0.5), [50, 50, 90]))
+    probe = Settings(None, ScanOptions()).probe
+    monkeypatch.setattr(cells, "MAX_CELLS", 2000)
+    facts = measure_tile(path, probe)
+    assert (facts.density, facts.parts[0].islands.size, facts.unmeasured) == (pytest.approx(0.5, rel=0.01), 1, "")
+    monkeypatch.setattr(cells, "MAX_CELLS", 1000)
+    assert "scattered" in measure_tile(path, probe).unmeasured

@@ -13,8 +13,9 @@ from lidaraudit.checks.facts import Island, Islands
 from lidaraudit.checks.geometry.cells import Cells
 from lidaraudit.checks.geometry.points import Points
 
-MAX_DOUBTFUL_POINTS = 3_000_000  # beyond this they are thinned, which can only report more islands
+MAX_DOUBTFUL_POINTS = 2_000_000  # beyond this they are thinned, which can only report more islands
 ISLANDS_KEPT = 5
+_PAIRS_AT_ONCE = 1_000_000
 
 
 def find_islands(
@@ -52,7 +53,7 @@ def _grouped(
         cells = fine.stacked(fine.grid.shape[2] if flat else int(side / fine.grid.metres[2]))
     else:
         cells = Cells.of(points, (side, side, math.inf if flat else side))
-    labels = _join(np.arange(len(cells.keys)), *_touching(cells))
+    labels = _join_touching(cells)
     if labels.any():
         labels = _join_within(cells, labels, radius, axes)
     sizes = np.bincount(labels, cells.counts).astype(np.int64)
@@ -60,19 +61,19 @@ def _grouped(
     return cells, labels, sizes, groups[(sizes[groups] > 0) & (sizes[groups] <= largest_share * points.count)]
 
 
-def _touching(cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+def _join_touching(cells: Cells) -> np.ndarray:
     # One spare cell along each axis keeps a step from wrapping round into the next row.
     _, ny, nz = cells.grid.shape
     strides = np.array([(ny + 1) * (nz + 1), nz + 1, 1])
-    keys = strides @ cells.index
-    firsts, seconds = [], []
-    for step in itertools.product((0, 1), (-1, 0, 1), (-1, 0, 1) if nz > 1 else (0,)):
-        if step > (0, 0, 0):
-            wanted = keys + strides @ step
-            found = np.searchsorted(keys, wanted)
-            firsts.append(np.flatnonzero(keys.take(found, mode="clip") == wanted).astype(np.int32))
-            seconds.append(found[firsts[-1]].astype(np.int32))
-    return np.concatenate(firsts), np.concatenate(seconds)
+    keys, labels = strides @ cells.index, np.arange(len(cells.keys))
+    steps = np.array([step for step in itertools.product((-1, 0, 1), repeat=3) if step > (0, 0, 0)]) @ strides
+    at_once = max(1, _PAIRS_AT_ONCE // len(keys))
+    for start in range(0, len(steps), at_once):
+        wanted = steps[start : start + at_once, None] + keys
+        found = np.searchsorted(keys, wanted)
+        touching = keys.take(found, mode="clip") == wanted
+        labels = _join(labels, np.nonzero(touching)[1], found[touching])
+    return labels
 
 
 def _join(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 from lidaraudit.errors import AuditError
 from lidaraudit.results.replay import Point
 
-POINTS_IN_MEMORY = 24_000_000  # 12 bytes each; the rest go to a temporary file
+POINTS_IN_MEMORY = 16_000_000  # 12 bytes each; the rest go to a temporary file
 BLOCK = 50_000  # points worked on at once: few enough for the processor's cache
 
 
