@@ -53,8 +53,11 @@ class CentreDraw:
     def __call__(self, batches: Batches) -> tuple[Batches, Centres]:
         batches = self.weights.checked(batches, self.level)
         pools = self.pools(batches)
-        batches = batches.raising((pools.owed > pools.size).any(1), _TOO_MANY, self.level)
-        owed, width = pools.owed.minimum(pools.size).view(-1), pools.size.shape[1]
+        short = pools.owed > pools.size
+        batches = batches.raising(short.any(1), _TOO_MANY, self.level)
+        # A batch that raised goes on with one centre in each cloud that fell short, which puts the blame there.
+        owed = torch.where(short.any(1, True), short & (pools.size > 0), pools.owed).view(-1)
+        width = pools.size.shape[1]
         pool, place = self._by_weight(batches, owed, width) if self.weights.kinds else _evenly(batches, pools, owed)
         order = torch.argsort(paired(pool // width, pick(pools.turn.reshape(-1), pool)), stable=True)
         return batches, self.at(batches, pick(place, order))

@@ -48,11 +48,6 @@ def keys(stream: Tensor, counter: Tensor) -> Tensor:
     return _fold(_fold(bits, 30).mul_(_FIRST), 27).mul_(_SECOND).bitwise_right_shift_(32).bitwise_and_(KEYS - 1)
 
 
-def permutations(stream: Tensor, count: int) -> Tensor:
-    """One row per stream."""
-    return torch.argsort(keys(stream[:, None], arange(count, stream)), dim=1, stable=True)
-
-
 def distinct(stream: Tensor, counter: Tensor, pool: Tensor, size: Tensor) -> Tensor:
     """Uniform numbers below `size` that differ within each pool. A repeat is drawn again."""
     drawn, again, attempt = torch.empty_like(pool), arange(len(pool), pool), 0

@@ -75,7 +75,7 @@ def _relink(batches: Batches, calls: Selections, real: Tensor, links: Links, los
     batches = replace(batches, links=first, unlinked_at=torch.where(whole, -1, blamed))
     if batches.setting.has_instances:  # instances are merged upwards at each selection
         orphaned = in_any_call(real[:, None] & ~links.parent)
-        batches = batches.raising(orphaned.any(1), NO_PARENT.format("device"), lowest(orphaned), unlinked=True)
+        batches = batches.raising(orphaned.any(1), NO_PARENT.format("shape"), lowest(orphaned), unlinked=True)
     for key, mine, theirs in (("sub", first.children, links.children), ("super_index", first.parent, links.parent)):
         missing = mine & in_any_call(~theirs)
         batches = batches.raising(missing.any(1), f"KeyError: '{key}'", lowest(missing))

@@ -18,6 +18,10 @@ Translation = Callable[[Params, Setting], Iterator[Action]]
 TRANSLATIONS: dict[str, Translation] = {}
 
 _OUT_OF_RANGE = Raise("IndexError: list index out of range")
+_LIST_COMPARED = {
+    "NAGRestrictSize": "'>' not supported between instances of 'int' and 'list'",
+    "SampleEdges": "'<' not supported between instances of 'list' and 'int'",
+}
 
 
 class UnmodelledError(Exception):
@@ -115,7 +119,7 @@ def _per_level(params: Params, setting: Setting, *bounds: int | list[int]) -> di
     """A step's bounds at each level that it names."""
     levels, lists = params.levels(setting.bottom, setting.top), any(isinstance(each, list) for each in bounds)
     if lists and (not setting.rules.takes_bound_lists or isinstance(params["level"], int)):
-        return Raise("TypeError: a list of bounds cannot be compared with a number")
+        return Raise(f"TypeError: {_LIST_COMPARED[params.step.name]}")
     columns = [each if isinstance(each, list) else [each] * len(levels) for each in bounds]
     by_level = dict(enumerate(zip(*columns, strict=False), levels.start))
     if isinstance(params["level"], int) and levels.start < setting.bottom:

@@ -1,6 +1,7 @@
 """Many skeletons in one folder, a flat file per column, to be memory-mapped."""
 
 import json
+import os
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -51,6 +52,12 @@ class PackWriter:
         self._rows: Counter[str] = Counter()
         self._types: dict[str, tuple[str, tuple[int, ...]]] = {}
 
+    def start_from(self, pack: Pack) -> None:
+        """Copy in all of another pack. A skeleton that is then added under one of its keys takes that one's place."""
+        self.entries = dict(pack.entries)
+        for column, rows in pack.columns.items():
+            self._append(column, rows)
+
     def add(self, key: str, skeleton: Skeleton) -> None:
         named = [(level, name) for level, columns in skeleton.levels.items() for name in columns]
         starts = {column_name(*each): self._rows[column_name(*each)] for each in named}
@@ -59,25 +66,42 @@ class PackWriter:
             if name in _POINTS_INTO:
                 step, target = _POINTS_INTO[name]
                 rows = rows + rows.dtype.type(starts[column_name(level + step, target)])
-            with (self.folder / column).open("ab") as file:
-                file.write(np.ascontiguousarray(rows).data)
-            self._rows[column] += len(rows)
-            self._types[column] = rows.dtype.str, rows.shape[1:]
+            self._append(column, rows)
         self.entries[key] = Entry(skeleton.summary, starts)
 
+    def _append(self, column: str, rows: np.ndarray) -> None:
+        with (self.folder / column).open("ab") as file:
+            file.write(np.ascontiguousarray(rows).data)
+        self._rows[column] += len(rows)
+        self._types[column] = rows.dtype.str, rows.shape[1:]
+
     def finish(self) -> None:
-        columns = {name: (dtype, (self._rows[name], *shape)) for name, (dtype, shape) in self._types.items()}
+        for name in self._types:  # so that a power cut cannot leave an index over unwritten columns
+            with (self.folder / name).open("ab") as file:
+                os.fsync(file.fileno())
+        columns = {
+            name: (dtype, (self._rows[name], *shape), _stamp(self.folder / name))
+            for name, (dtype, shape) in self._types.items()
+        }
         entries = {key: asdict(entry) for key, entry in self.entries.items()}
         (self.folder / _INDEX).write_text(json.dumps({"columns": columns, "entries": entries}))
+
+
+def _stamp(column: Path) -> list[int]:
+    """Changes with any write, which a checksum could tell only by reading every column."""
+    status = column.stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def open_pack(folder: Path) -> Pack | None:
     """None when there is no whole pack there."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
+        if any(_stamp(folder / name) != stamp for name, (_, _, stamp) in index["columns"].items()):
+            return None
         columns = {
             name: np.memmap(folder / name, dtype, "r", shape=tuple(shape)) if shape[0] else np.zeros(shape, dtype)
-            for name, (dtype, shape) in index["columns"].items()
+            for name, (dtype, shape, _) in index["columns"].items()
         }
         return Pack({key: _entry(**entry) for key, entry in index["entries"].items()}, columns)
     except (OSError, ValueError, KeyError, TypeError):

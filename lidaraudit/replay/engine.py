@@ -1,6 +1,7 @@
 """Run any number of batches through one chain, in pieces that fit the memory budget."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -21,6 +22,9 @@ Result = TypeVar("Result")
 BYTES_PER_ROW = 256  # the most that one claimed row costs, with its temporaries and the levels above
 _CPU_ROWS = 1 << 18  # larger pieces fall out of the processor's cache
 _MOST_BATCHES = 1 << 16
+_MOST_THREADS = 8  # more would queue for the interpreter's lock
+_LEAST_PER_THREAD = 512 << 20  # bytes of the budget, so that a batch of whole tiles still fits
+_FEWEST_PER_THREAD = 32
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,16 @@ class Pacer:
 class Engine:
     def __init__(self, chain: Chain, skeletons: Skeletons, budget: int, *, shortcuts: bool = True) -> None:
         self.chain, self.skeletons, self.budget = chain, skeletons, budget
+        affordable = min(_MOST_THREADS, budget // _LEAST_PER_THREAD) if skeletons.device.type == "cpu" else 1
+        self._threads = max(min(torch.get_num_threads(), affordable), 1)
         self._lean = chain.without_late_edge_work()
         outline = outline_of(chain) if shortcuts else None
         attempts = [Shortcut(outline, skeletons, patch) for patch in PATCHES] if outline else []
-        self._shortcuts = [(attempt, self.pacer()) for attempt in attempts if attempt.promising.any()]
+        self.shortcuts = [(attempt, self.pacer()) for attempt in attempts if attempt.promising.any()]
         self._judging, self._explaining = self.pacer(), self.pacer()
 
     def pacer(self) -> Pacer:
-        return Pacer(self.budget, self.skeletons.device)
+        return Pacer(self.budget // self._threads, self.skeletons.device)
 
     def start(self, trials: Trials, workspace: Workspace, *, trace: bool = False) -> Batches:
         return Batches.start(self.chain.setting, self.skeletons, trials, workspace, trace=trace)
@@ -78,13 +84,30 @@ class Engine:
 
     def failures(self, trials: Trials) -> list[Failed]:
         """The batches that are not ok, in order."""
-        trials = trials.to(self.skeletons.device)
+        shares = self._side_by_side(self._failures, trials.to(self.skeletons.device))
+        return [Failed(first + trial, *rest) for first, failed in shares for trial, rest in failed]
+
+    def _side_by_side(self, work: Callable[[Trials], Result], trials: Trials) -> list[tuple[int, Result]]:
+        """A share of the trials for each thread. Torch's own threads would meet after every small operation."""
+        threads = torch.get_num_threads()
+        share = max(-(-len(trials) // min(threads, self._threads)), _FEWEST_PER_THREAD)
+        torch.set_num_threads(1)
+        try:
+            if len(trials) <= share:
+                return [(0, work(trials))]
+            with ThreadPoolExecutor(self._threads - 1) as pool:
+                others = {at: pool.submit(work, trials[at : at + share]) for at in range(share, len(trials), share)}
+                return [(0, work(trials[:share])), *((at, other.result()) for at, other in others.items())]
+        finally:
+            torch.set_num_threads(threads)
+
+    def _failures(self, trials: Trials) -> list[tuple[int, tuple[Failure, tuple[Centre, ...]]]]:
         doubtful = arange(len(trials), trials.streams)
-        for shortcut, pacer in self._shortcuts:
+        for shortcut, pacer in self.shortcuts:
             doubtful = doubtful[self._unproved(shortcut, pacer, trials[doubtful])]
         numbers = doubtful.tolist()
         return [
-            Failed(numbers[first + batch], failure, centres)
+            (numbers[first + batch], (failure, centres))
             for first, failed in self._judging.map(self._judge, trials[doubtful])
             for batch, failure, centres in failed
         ]

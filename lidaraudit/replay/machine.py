@@ -10,7 +10,7 @@ import torch
 from lidaraudit.errors import AuditError
 
 _SHARE = 4  # of the free memory, one part in this many
-_MOST_ON_HOST = 2 << 30  # more buys no speed on a CPU
+_MOST_ON_HOST = 4 << 30  # a ceiling for the odd huge batch: usual work takes a small part of it
 
 
 def choose_device(name: str) -> torch.device:

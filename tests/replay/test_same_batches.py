@@ -1,0 +1,101 @@
+"""A seed gives the same batches and verdicts, however the work is cut up and wherever it runs."""
+
+import pytest
+import torch
+
+from lidaraudit.chain.ragged import Workspace
+from lidaraudit.replay.engine import Engine
+from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, stage_of, step, stock_chain
+
+CHAINS = {
+    "stock": stock_chain(r=9),
+    "joined": stock_chain(r=7, k=3, disjoint=False, by_size=True, by_class=True),
+    "hops": [step("SampleEdges", n_min=1, n_max=2), step("SampleKHopSubgraphs", hops=4, k=2), SEGMENTS, FEATURES],
+    "caps": [*stock_chain(r=30)[:-1], step("NAGRestrictSize", level="all", num_nodes=25, num_edges=9), FEATURES],
+}
+each_chain = pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+each_layout = pytest.mark.parametrize("layout", ["spt2.0", "spt3"])
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@each_chain
+@each_layout
+def test_chunks_threads_and_memory_change_nothing(layout, chain, threads):
+    stage = stage_of(clouds(layout, "sliver", "lake"), chain)
+    trials = stage.schedule.trials(0, 150)
+    expected = stage.engine.failures(trials)
+    assert 5 < len(expected) < 150
+    for count, budget in ((1, 3 << 20), (3, 4 << 30)):
+        threads(count)
+        assert Engine(stage.engine.chain, stage.engine.skeletons, budget).failures(trials) == expected
+    alone = [
+        (at, each.failure, each.centres) for at in range(25) for each in stage.engine.failures(trials[at : at + 1])
+    ]
+    assert alone == [(each.trial, each.failure, each.centres) for each in expected if each.trial < 25]
+
+
+def test_another_seed_gives_other_batches():
+    stages = [stage_of(clouds("spt2.0", "lake"), CHAINS["stock"], seed=seed) for seed in (0, 1)]
+    first, second = (stage.engine.failures(stage.schedule.trials(0, 50)) for stage in stages)
+    assert first != second
+
+
+@each_chain
+@each_layout
+def test_no_tensor_is_made_on_the_default_device(layout, chain):
+    """Stands in for a GPU: a tensor that ignores the engine's device lands on "meta", and the run fails."""
+    stage = stage_of(clouds(layout, "sliver", "lake"), chain)
+    expected = stage.engine.failures(stage.schedule.trials(0, 30))
+    with torch.device("meta"):
+        assert stage.engine.failures(stage.schedule.trials(0, 30)) == expected
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@each_layout
+@pytest.mark.parametrize("name", [*CHAINS, "shortcut"])
+def test_cuda_gives_the_verdicts_of_the_cpu(layout, name):
+    paths = [city(layout, "city.h5", top_edges=0.03)] if name == "shortcut" else clouds(layout, "sliver", "lake")
+    stages = [stage_of(paths, CHAINS.get(name, stock_chain(r=90)), device=device) for device in ("cpu", "cuda")]
+    on_cpu, on_cuda = (stage.engine.failures(stage.schedule.trials(0, 3000)) for stage in stages)
+    assert on_cpu
+    assert on_cuda == on_cpu
+
+
+def capped(nodes):
+    return step("NAGRestrictSize", num_nodes=nodes)
+
+
+LARGE_CHAINS = {
+    "one crop": stock_chain(r=90, k=1),
+    "joined": stock_chain(r=80, k=2, disjoint=False),
+    "capped": [*stock_chain(r=90)[:-1], capped(1500), FEATURES],
+    "cap first": [*stock_chain(r=90)[:2], capped(3000), SEGMENTS, FEATURES],
+    "nearly all": stock_chain(r=330),
+    "twice": [*stock_chain(r=100)[:-1], step("SampleSegments", ratio=[0.1, 0, 0.05]), FEATURES],
+    "heavy": [VOXELS, stock_chain(r=120)[1], step("SampleSegments", ratio=0.45, by_class=True), FEATURES],
+}
+
+
+@pytest.mark.parametrize("chain", LARGE_CHAINS.values(), ids=LARGE_CHAINS)
+@each_layout
+def test_the_shortcut_changes_no_verdict(layout, chain):
+    """On a cloud with so few top-level edges that batches fail, next to others that the shortcut proves."""
+    stage = stage_of([city(layout, "city.h5", top_edges=0.02)], chain)
+    trials = stage.schedule.trials(0, 200)
+    plain = Engine(stage.engine.chain, stage.engine.skeletons, 1 << 30, shortcuts=False)
+    assert stage.engine.failures(trials) == plain.failures(trials)
+
+
+@each_layout
+def test_the_shortcut_proves_healthy_batches(layout):
+    stage = stage_of([city(layout, "city.h5")], stock_chain(r=90))
+    start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
+    with torch.device("meta"):
+        proved = [shortcut.proves(start) for shortcut, _ in stage.engine.shortcuts]
+    assert torch.stack(proved).any(0).sum() >= 80
