@@ -46,8 +46,8 @@ HOOK = "the batch hook"  # whatever runs outside the chain's own steps, such as 
 # The crash rate is taken over at least this many batches, so that one early crash does not stop a run.
 MIN_BATCHES = 100
 FATAL = re.compile(
-    r"CUDA (error|driver|kernel|runtime)|CU(BLAS|DNN|SOLVER|SPARSE|RAND)_|cuDNN error|NCCL|NVIDIA driver|device-side assert"
-    r"|out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc",
+    r"CUDA (error|driver|kernel|runtime)|CU(BLAS|DNN|SOLVER|SPARSE|RAND)_|cuDNN error|NCCL|NVIDIA driver"
+    r"|device-side assert|out of memory|can't allocate memory|cannot allocate memory|not enough memory|bad_alloc",
     re.IGNORECASE,
 )
 
@@ -407,13 +407,16 @@ class Guard(pl.Callback):
         self._cases: set[object] = set()
         self._copies: dict[str, Path] = {}
 
-    def wrap(self, transform: Any, collate: Any = None, dataset: Any = None, split: str = "train") -> GuardedTransform:
+    def wrap(
+        self, transform: Any, collate: Any = None, dataset: Any = None, split: str = "train", datamodule: Any = None
+    ) -> GuardedTransform:
         """Guard `transform` in a plain loop. With `collate`, the result takes a list of clouds.
 
         Clouds from a `Tracked` `dataset` are named, reloaded and substituted. Others are copied before each try.
+        The `datamodule` that made them gives cases their config.
         """
         stage = {"train": "train", "val": "validate", "test": "test"}[split]
-        return GuardedTransform(self, transform, collate, dataset, stage)
+        return GuardedTransform(self, transform, collate, dataset, stage, datamodule)
 
     def process(self, job: Job, clouds: Any) -> Any:
         """The chain's output for this batch, or for what had to stand in for it."""
@@ -606,6 +609,7 @@ class GuardedTransform:
     collate: Callable[[Any], Any] | None
     dataset: Tracked | None
     stage: str
+    datamodule: Any
 
     @property
     def transforms(self) -> list[Any]:
@@ -625,4 +629,5 @@ class GuardedTransform:
             moved = [cloud if device.type == "cpu" else cloud.to(device) for cloud in loaded]
             return moved if isinstance(clouds, (list, tuple)) else moved[0]
 
-        return self.guard.process(Job(run, [self.transform], device, self.stage, self.dataset, move), clouds)
+        job = Job(run, [self.transform], device, self.stage, self.dataset, move, self.datamodule)
+        return self.guard.process(job, clouds)

@@ -1,5 +1,8 @@
 """Run a case of the guard, or of `replay --spt`, again through the user's SPT."""
 
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +15,22 @@ from lidaraudit.results.replay import Reproduction
 
 
 def reproduce_live(path: Path, spt: Spt, device: str = "auto") -> Reproduction:
-    """The checkout, and the folder's config and clouds, are taken as they are now: a remedy can be tried on the batch."""
+    """The checkout, config and clouds are taken as they are now, so a remedy can be tried on the very batch."""
     saved = open_case(path)
     folder, data = saved.case.folder, saved.data
     assert folder is not None
     if saved.source == "replay":
         raise AuditError(f"{folder} has lidaraudit's own random draws, which SPT cannot repeat. Leave out --spt.")
     if not (folder / CONFIG_FILE).exists():
-        raise AuditError(
-            f"{folder} has no {CONFIG_FILE}, which only a datamodule can give. Use its chain_seed yourself."
-        )
-    clouds = _clouds(saved, folder / CASE_FILE)
+        raise AuditError(f"{folder} has no {CONFIG_FILE}, so its chain is unknown. Give Guard.wrap the datamodule.")
+    _check(saved, folder / CASE_FILE)
     device = data["device"] if check_device(device) == "auto" else device
     if device.partition(":")[0] != data["device"]:
         raise AuditError(f"{folder} was seeded on {data['device']}, and no other device repeats its draws.")
     notes = [f"{file} is not the cloud that the case was saved with." for file in saved.changed()]
     config = read_document(folder / CONFIG_FILE).content
-    with launch(spt) as process:
+    with tempfile.TemporaryDirectory(prefix="lidaraudit-") as scratch, launch(spt) as process:
+        clouds = list(_clouds(saved, Path(scratch)))
         doing = f"building the datamodule of {folder} on {device}"
         about = process.ask(doing, "start", config=config, trusted=False, device=device, splits=[saved.case.split])
         batch = {"stage": data["stage"], "epoch": saved.case.epoch, "clouds": clouds, "seed": data["chain_seed"]}
@@ -40,8 +42,8 @@ def reproduce_live(path: Path, spt: Spt, device: str = "auto") -> Reproduction:
     return Reproduction(saved.case, failure_of(record), steps_of(record), tuple(notes))
 
 
-def _clouds(saved: SavedCase, file: Path) -> list[dict[str, Any]]:
-    """The batch as the driver takes it, once the keys that only these cases have are known to be sound."""
+def _check(saved: SavedCase, file: Path) -> None:
+    """The keys that only these cases have."""
     data = saved.data
     seeds = data["load_seeds"] if isinstance(data.get("load_seeds"), list) else []
     sound = {
@@ -53,7 +55,15 @@ def _clouds(saved: SavedCase, file: Path) -> list[dict[str, Any]]:
     }
     for name in (name for name, holds in sound.items() if not holds):
         raise AuditError(f"{file} is damaged: {name} is missing or wrong.")
-    return [
-        {"path": str(path), "file": str(copy.absolute()), "load_seed": seed}
-        for path, copy, seed in zip(saved.case.clouds, saved.files, seeds, strict=True)
-    ]
+
+
+def _clouds(saved: SavedCase, scratch: Path) -> Iterator[dict[str, Any]]:
+    """The batch as the driver takes it. Each cloud gets its own name back, since a dataset's code may read it."""
+    for slot, (path, file) in enumerate(zip(saved.case.clouds, saved.files, strict=True)):
+        named = scratch / str(slot) / path.name
+        try:
+            named.parent.mkdir()
+            shutil.copyfile(file, named)
+        except (OSError, ValueError) as error:
+            raise AuditError(f"Cannot copy {file} to {named}: {error}.") from error
+        yield {"path": str(path), "file": str(named), "load_seed": saved.data["load_seeds"][slot]}

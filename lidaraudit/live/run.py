@@ -155,7 +155,7 @@ class _Run:
         found = [pair for tallier in self.talliers.values() for pair in tallier.causes()]
         found.sort(key=lambda pair: pair[0].failure.silent)
         context = {"versions": {"lidaraudit": __version__, **about["versions"]}, "command": self.options.command}
-        folders = self.options.out and CaseFolders(self.options.out, about["config"], context)
+        folders = CaseFolders(self.options.out, about["config"], context) if self.options.out else None
         cases: dict[FailedBatch, Case] = {}
         for cause, failed in varied_first(found):
             assert isinstance(failed, _Failed)
