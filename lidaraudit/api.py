@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lidaraudit.audit.job import gather_settings, output_folder, prepare
-from lidaraudit.audit.runs import run_gate, run_replay, run_scan
+from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
 from lidaraudit.config.settings import (
     GateSettings,
     PathLike,
     Paths,
     ReplaySettings,
     RetileSettings,
+    RiskSettings,
     ScanSettings,
     SettingsFile,
 )
@@ -31,7 +32,19 @@ from lidaraudit.results.audit import Audit, Status
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["Audit", "AuditError", "Status", "gate", "render", "replay", "reproduce", "retile", "scan", "write_html"]
+__all__ = [
+    "Audit",
+    "AuditError",
+    "Status",
+    "gate",
+    "render",
+    "replay",
+    "reproduce",
+    "retile",
+    "risk",
+    "scan",
+    "write_html",
+]
 
 
 def scan(
@@ -64,6 +77,17 @@ def replay(
     return run_replay(prepare("replay", paths, settings, options, ReplaySettings), progress, command_line, own)
 
 
+def risk(
+    paths: Paths = (),
+    *,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[RiskSettings],
+) -> Audit:
+    """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
+    return run_risk(prepare("risk", paths, settings, options, RiskSettings), progress)
+
+
 def gate(
     paths: Paths = (),
     *,
@@ -73,7 +97,7 @@ def gate(
     command_line: Sequence[str] = (),
     **options: Unpack[GateSettings],
 ) -> Audit:
-    """Scan, then replay, with one verdict. When the replay cannot run, the audit has the scan and an `error`."""
+    """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
     job = prepare("gate", paths, settings, options, GateSettings)
     return run_gate(job, progress, command_line, update_baseline=update_baseline)
 

@@ -24,6 +24,7 @@ from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.results.audit import Audit
+from lidaraudit.risk.options import RiskOptions
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Job:
 
     def replay_options(self, command_line: Sequence[str]) -> ReplayOptions:
         return ReplayOptions(**self._among(ReplayOptions), command=tuple(command_line))
+
+    def risk_options(self) -> RiskOptions:
+        return RiskOptions(**self._among(RiskOptions))
 
     def _among(self, options: type) -> dict[str, Any]:
         return {field.name: self.settings[field.name] for field in fields(options) if field.name in self.settings}

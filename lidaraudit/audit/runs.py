@@ -1,10 +1,11 @@
-"""The scan, the replay and the gate, each from a job to its audit. Each imports only the engine that it uses."""
+"""Scan, replay, risk and gate, each from a job to its audit. Each imports only the engine that it uses."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lidaraudit.audit.forecasting import with_forecast
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.options import CloudHook
@@ -37,6 +38,17 @@ def run_replay(job: Job, progress: Progress, command_line: Sequence[str], spt: S
     return audit
 
 
+def run_risk(job: Job, progress: Progress) -> Audit:
+    audit = with_forecast(job, job.audit(), job.replay_options(()), progress)
+    risk = audit.risk
+    assert risk is not None
+    audit = replace(audit, findings=worst_first(dict.fromkeys((*job.dataset.findings, *risk.findings))))
+    audit = _leaving_out(audit, *job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
+    if not risk.training_clouds:
+        return replace(audit, risk=None, error="There is nothing to forecast: no training cloud is usable.")
+    return audit
+
+
 def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, update_baseline: bool) -> Audit:
     if job.settings.get("scan_only"):
         return run_scan(job, progress, update_baseline=update_baseline)
@@ -44,6 +56,7 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
 
     config, options = job.needed_config(), job.replay_options(command_line)
     policy = Policy(job, update_baseline=update_baseline)
+    job.risk_options()  # A bad value is refused before the long work.
     with ExitStack() as stack:
         store, obstacle = None, ""
         try:
@@ -55,8 +68,11 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
         try:
             if store and not audit.interrupted:
                 audit = _replay(job, audit, options, progress, store)
+            if audit.replay and audit.replay.train.batches and not audit.replay.stopped:
+                audit = with_forecast(job, audit, options, progress, store)
         except AuditError as error:
             obstacle = str(error)
+            audit = replace(audit, error=f"The risk could not be forecast. {error}") if audit.replay else audit
         except KeyboardInterrupt:
             audit = replace(audit, interrupted=True)
     if not (audit.replay and audit.replay.train.batches):
@@ -107,9 +123,13 @@ def _replay(
     if config.max_epochs and result.epochs_planned < config.max_epochs:
         shortfall = f"The config trains for {config.max_epochs:,} epochs; {result.epochs_planned:,} were asked for."
         audit = _leaving_out(audit, shortfall)
+    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked, *_idle_chains(job))
+
+
+def _idle_chains(job: Job) -> list[str]:
+    config = job.needed_config()
     stages = stage_clouds(job.dataset, config)
-    idle = [f"The {split} chain was not run: it has no clouds." for split in config.chains if not stages.get(split)]
-    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked, *idle)
+    return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not stages.get(split)]
 
 
 def _leaving_out(audit: Audit, *sentences: str) -> Audit:

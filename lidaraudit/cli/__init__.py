@@ -9,14 +9,23 @@ from typing import NoReturn
 import click
 
 from lidaraudit import __version__
-from lidaraudit.cli import checks, gate, guard, replay, reproduce, retile, scan
+from lidaraudit.cli import checks, gate, guard, replay, reproduce, retile, risk, scan
 from lidaraudit.cli.output import complain, write
 from lidaraudit.errors import AuditError
 from lidaraudit.results.audit import Status
 
 
 @click.group(
-    commands=[scan.scan, replay.replay, reproduce.reproduce, gate.gate, guard.guard, retile.retile, checks.checks],
+    commands=[
+        scan.scan,
+        replay.replay,
+        reproduce.reproduce,
+        risk.risk,
+        gate.gate,
+        guard.guard,
+        retile.retile,
+        checks.checks,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit status: 0 passed; 1 findings or failed batches; 2 could not do the job; 130 interrupted.",
     invoke_without_command=True,

@@ -59,7 +59,7 @@ scan_flags = together(
     ),
 )
 
-replay_flags = together(
+epoch_flags = together(
     flag("--epochs N", "[default: the config's trainer.max_epochs]"),
     flag("--seed N", "The same seed gives the same batches.  [default: 0]"),
     device_flag,
@@ -67,9 +67,20 @@ replay_flags = together(
     flag("--bucket-batches N", "Batches in each bucket that is sorted by size.  [default: 100]"),
     flag("--pool-buckets N", "Buckets whose batches are shuffled together.  [default: 100]"),
     flag("--drop-last", "Leave out each epoch's short last batch."),
+    flag("--memory SIZE", "The workspace's budget, such as 4GB.  [default: from the machine]"),
+)
+
+risk_flags = together(
+    flag("--max-risk SHARE", "Fail when a crash over the whole run is likelier than this.  [default: 1%]"),
+    flag("--effort N", "Spend up to N times the usual work on the forecast.  [default: 1]"),
+    flag("--remedies", "When the risk may be too high, measure what would lower it.  [default: on]"),
+    flag("--geojson FILE", "Also write the dangerous crop centres as GeoJSON."),
+)
+
+replay_flags = together(
+    epoch_flags,
     flag("--full", "Run every step of every batch on the real tensors."),
     flag("--max-batch-points N", "Fail when a batch has more points than this."),
-    flag("--memory SIZE", "The workspace's budget, such as 4GB.  [default: from the machine]"),
     flag("--fail-fast", "Stop at the first failed batch."),
     flag("--max-cases N", "The most case folders to write.  [default: 10]"),
     flag("--out DIR", f"Where case folders go.  [default: {CASES_FOLDER}]"),

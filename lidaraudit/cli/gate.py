@@ -13,12 +13,14 @@ from lidaraudit.results.audit import Audit
 @flags.flag("--scan-only", "Pass without a replay, as before preprocessing.")
 @flags.scan_flags
 @flags.replay_flags
+@flags.risk_flags
 @flags.run_flags
 @reports
 def gate(progress: Progress, **given: Any) -> Audit:
-    """Scan and replay, with one verdict, for CI.
+    """Scan, replay and forecast, with one verdict, for CI.
 
-    Replays as many epochs as the config trains for. With nothing to replay it exits 2, unless --scan-only is given.
+    Replays as many epochs as the config trains for, and fails when the run's risk of a crash is above --max-risk. With
+    nothing to replay it exits 2, unless --scan-only is given.
     """
     from lidaraudit import api
 

@@ -58,6 +58,11 @@ class Tree:
         self._budget.spend_on(value)
         return value
 
+    def source(self, key: Key) -> Key:
+        """Where a value is written out, once plain references are followed. A computed one is its own source."""
+        place, node = self._find(key) or (None, None)
+        return self._open_node(place, node)[0] or place or key
+
     def _follow(self, key: Key) -> Any:
         self._budget.spend(len(key))
         found = self._find(key)

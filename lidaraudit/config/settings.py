@@ -12,7 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypedDict, cast, get_args, get_type_hints
 
-from lidaraudit.config.values import choice, count, hyphenated, listed, number, path, several, size, switch, table, text
+from lidaraudit.config.values import (
+    choice,
+    count,
+    hyphenated,
+    listed,
+    number,
+    path,
+    several,
+    share,
+    size,
+    switch,
+    table,
+    text,
+)
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Severity
 from lidaraudit.replay.options import Batching
@@ -51,7 +64,7 @@ class ScanSettings(CommonSettings, total=False):
     baseline: Annotated[PathLike | None, path]
 
 
-class ReplaySettings(CommonSettings, total=False):
+class EpochSettings(CommonSettings, total=False):
     epochs: Annotated[int | None, count(1)]
     seed: Annotated[int, count(0)]
     device: Annotated[str, text]
@@ -59,15 +72,25 @@ class ReplaySettings(CommonSettings, total=False):
     drop_last: Annotated[bool, switch]
     bucket_batches: Annotated[int, count(1)]
     pool_buckets: Annotated[int, count(1)]
+    memory: Annotated[int | str | None, size]
+
+
+class ReplaySettings(EpochSettings, total=False):
     fail_fast: Annotated[bool, switch]
     max_cases: Annotated[int, count(0)]
     out: Annotated[PathLike | None, path]
     full: Annotated[bool, switch]
     max_batch_points: Annotated[int | None, count(1)]
-    memory: Annotated[int | str | None, size]
 
 
-class GateSettings(ScanSettings, ReplaySettings, total=False):
+class RiskSettings(EpochSettings, total=False):
+    max_risk: Annotated[float | str, share]
+    effort: Annotated[float, number]
+    remedies: Annotated[bool, switch]
+    geojson: Annotated[PathLike | None, path]
+
+
+class GateSettings(ScanSettings, ReplaySettings, RiskSettings, total=False):
     scan_only: Annotated[bool, switch]
 
 

@@ -51,6 +51,14 @@ def number(value: Any) -> float:
     return float(_decimal(value, "a number, such as 0.5 or 1e6"))
 
 
+def share(value: Any) -> float:
+    wanted, written = "a share from 0 to 1 or a percentage, such as 0.01 or 1%", str(value).strip()
+    exact = _decimal(written.removesuffix("%"), wanted) / (100 if written.endswith("%") else 1)
+    if not 0 <= exact <= 1:
+        raise ValueError(wanted)
+    return float(exact)
+
+
 def count(least: int) -> Reader:
     def read(value: Any) -> int:
         wanted = f"a whole number from {least} up, such as 800 or 1e6"

@@ -72,7 +72,7 @@ def prepare_stages(
                 f"{len(files) - len(paths):,} of {len(files):,} {split} clouds could not be replayed, so the batches "
                 "are not those that training would make."
             )
-        if paths and (stage := _stage(split, paths, pack, stages)):
+        if paths and (stage := stage_of(split, paths, pack, stages)):
             stages.by_split[split] = stage
     return stages
 
@@ -113,7 +113,7 @@ def skeletons_of(paths: Sequence[Path], pack: Pack, device: torch.device) -> Ske
     return Skeletons(pack, [key_of(path) for path in paths], device)
 
 
-def _stage(split: str, paths: tuple[Path, ...], pack: Pack, stages: Stages) -> Stage | None:
+def stage_of(split: str, paths: tuple[Path, ...], pack: Pack, stages: Stages) -> Stage | None:
     config, options = stages.config, stages.options
     skeletons = skeletons_of(paths, pack, stages.device)
     if name := _undeclared(config, split, options):

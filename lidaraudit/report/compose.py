@@ -6,12 +6,13 @@ from typing import Any
 
 from lidaraudit import __version__
 from lidaraudit.report.document import Command, Entry, Part, Section, Tone
-from lidaraudit.report.parts import coverage, dataset, findings, replay, reproduction, retiling, sizes
+from lidaraudit.report.parts import coverage, dataset, findings, replay, reproduction, retiling, risk, sizes
 from lidaraudit.results.audit import Audit, Status
 
 # In reading order. A new topic is a module in `parts/` and a place here.
 PARTS: tuple[Callable[[Audit], Part], ...] = (
     replay.describe,
+    risk.describe,
     reproduction.describe,
     retiling.describe,
     findings.describe,

@@ -7,6 +7,7 @@ from pathlib import Path
 from lidaraudit.findings import Finding, Severity
 from lidaraudit.results.repair import RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
+from lidaraudit.results.risk import RiskResult
 from lidaraudit.results.scan import ScanResult
 
 
@@ -48,6 +49,7 @@ class Audit:
     checks: tuple[str, ...] = ()
     """The scan's checks that were switched on. `scan.skipped` has those that could not run."""
     replay: ReplayResult | None = None
+    risk: RiskResult | None = None
     reproduction: Reproduction | None = None
     retiling: RetileResult | None = None
     ignored: tuple[Finding, ...] = ()
@@ -64,6 +66,12 @@ class Audit:
         return finding.severity in ("error", self.fail_on)
 
     @property
+    def too_risky(self) -> bool:
+        """A forecast that could not decide is a warning."""
+        verdict = self.risk.verdict if self.risk else "below"
+        return verdict == "above" or (verdict == "undecided" and self.fail_on == "warning")
+
+    @property
     def status(self) -> Status:
         if self.interrupted:
             return Status.INTERRUPTED
@@ -72,6 +80,7 @@ class Audit:
         failed = (
             any(map(self.fails_on, self.findings))
             or (self.replay is not None and self.replay.failures > 0)
+            or self.too_risky
             or (self.reproduction is not None and self.reproduction.failure is not None)
         )
         return Status.FAILED if failed else Status.PASSED

@@ -53,7 +53,7 @@ class DangerousCentre:
     """Its row at that level, as stored in the file."""
     world: Point
     chance: float
-    """That a batch made of its crop alone would crash."""
+    """That a batch made of its crop alone would fail, silently or not."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,8 @@ class RiskResult:
     batch_size: int = 0
     last_batch: int = 0
     seed: int = 0
+    crs: str | None = None
+    """Of the centres' world coordinates, where raw tiles tell."""
     interrupted: bool = False
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()

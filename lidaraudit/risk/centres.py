@@ -9,7 +9,7 @@ from lidaraudit.formats.cloud import ranges
 from lidaraudit.replay.stage import Stage
 from lidaraudit.results.risk import DangerousCentre
 from lidaraudit.risk.cells import Cells
-from lidaraudit.risk.estimate import batch_work
+from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import Chosen, run_batches
 from lidaraudit.risk.nodes import nodes_of, positions_of
 
@@ -28,18 +28,20 @@ def centre_level(stage: Stage) -> int | None:
     return None
 
 
-def dangerous_centres(stage: Stage, cloud: int, cells: Cells | None, work: float) -> tuple[DangerousCentre, ...]:
-    """When `work` does not reach to every centre, those with the highest bound go first."""
+def dangerous_centres(
+    stage: Stage, cloud: int, cells: Cells | None, work: float, copies: int = 1
+) -> tuple[DangerousCentre, ...]:
+    """When `work` does not reach to every centre, those with the highest bound go first. `copies` fill the batch."""
     level, skeletons = centre_level(stage), stage.engine.skeletons
     if level is None:
         return ()
     random = np.random.default_rng((stage.schedule.seed, cloud))
-    trials = int(work / batch_work(stage, 1, crops=1) / 2)
+    trials = int(work / Costs(stage).of_one_crop(cloud) / 2)
     nodes = random.permutation(skeletons.summaries[cloud].nodes[level]) if cells is None else _suspects(cells, cloud)
     nodes = nodes[: trials // _SCREENING]
-    nodes = nodes[_crashes(stage, random, cloud, nodes, _SCREENING) > 0]
+    nodes = nodes[_failures(stage, random, [cloud] * copies, nodes, _SCREENING) > 0]
     repeats = int(np.clip(trials // max(len(nodes), 1), _SCREENING, _MEASURING))
-    chances = _crashes(stage, random, cloud, nodes, repeats) / repeats
+    chances = _failures(stage, random, [cloud] * copies, nodes, repeats) / repeats
     node = nodes_of(skeletons, level, cloud)[torch.tensor(nodes, device=skeletons.device)]
     world = skeletons.world(level, torch.full_like(node, cloud), node)
     found = zip(skeletons.levels[level]["stored"][node].tolist(), world.tolist(), chances.tolist(), strict=True)
@@ -54,11 +56,12 @@ def _suspects(cells: Cells, cloud: int) -> np.ndarray:
     return ranges(cells["first"][mine], cells["count"][mine])
 
 
-def _crashes(stage: Stage, random: np.random.Generator, cloud: int, nodes: np.ndarray, repeats: int) -> np.ndarray:
+def _failures(
+    stage: Stage, random: np.random.Generator, batch: list[int], nodes: np.ndarray, repeats: int
+) -> np.ndarray:
     chosen = Chosen(np.zeros(1, np.int64), np.repeat(nodes, repeats)[:, None])
-    failures = run_batches(stage.engine, random, np.full_like(chosen.nodes, cloud), chosen)
-    crashed = np.array([each.trial // repeats for each in failures if not each.failure.silent], np.int64)
-    return np.bincount(crashed, minlength=len(nodes))
+    failures = run_batches(stage.engine, random, np.tile(batch, (len(chosen.nodes), 1)), chosen)
+    return np.bincount(np.array([each.trial // repeats for each in failures], np.int64), minlength=len(nodes))
 
 
 def outline(stage: Stage, cloud: int) -> tuple[tuple[float, float], ...]:

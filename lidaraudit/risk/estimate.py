@@ -1,7 +1,7 @@
 """The chance that one epoch of one split crashes, and where to spend trials on it."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -9,20 +9,19 @@ import numpy as np
 from scipy.special import betaincinv
 
 from lidaraudit.chain.actions import AddLoops, MirrorEdges, Raise, RecordSizes, ShrinkSuperpoints
-from lidaraudit.chain.crops import Crop, HopCrop, RadiusCrop
 from lidaraudit.config.training import STAGES
 from lidaraudit.progress import Progress
 from lidaraudit.replay.stage import Stage
 from lidaraudit.results.replay import Failure
 from lidaraudit.results.risk import Chance
 from lidaraudit.risk.bound import NEGLIGIBLE, Survey, survey
+from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import run_batches
 from lidaraudit.risk.options import RiskOptions
-from lidaraudit.risk.samples import Hit, Moments, Sample, interval
+from lidaraudit.risk.samples import Hit, Sample, interval
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
-_BATCH_WORK = 100
 _FIRST_TRIES = 64
 _PILOT_ERROR = 0.25
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
@@ -73,30 +72,13 @@ class Estimate:
 
     def blame(self) -> tuple[dict[int, float], dict[Failure, float]]:
         """Crashes per epoch, by cloud and by cause."""
-        clouds: dict[int, float] = Counter()
-        causes: dict[Failure, float] = Counter()
+        clouds: dict[int, float] = defaultdict(float)
+        causes: dict[Failure, float] = defaultdict(float)
         for hit, weight in self.crashes():
             causes[hit.failure] += weight
             for cloud in hit.clouds:
                 clouds[cloud] += weight / len(hit.clouds)
         return clouds, causes
-
-
-def batch_work(stage: Stage, width: int, crops: int | None = None) -> int:
-    """Roughly the nodes that one batch handles. It only shares out the work, and no verdict depends on it."""
-    chain, summaries = stage.engine.chain, stage.engine.skeletons.summaries
-    nodes = np.array([summary.nodes[1] for summary in summaries], np.float64)
-    crop = next((action for _, action in chain.actions() if isinstance(action, Crop)), None)
-    if not isinstance(crop, RadiusCrop | HopCrop):
-        return _BATCH_WORK + int(width * nodes.mean())
-    whole = width * nodes.mean() if crop.draw.weights.kinds else 0
-    if isinstance(crop, HopCrop):
-        each = np.minimum(nodes, 20 * crop.hops**2).mean()
-    else:
-        areas = np.array([summary.area for summary in summaries]).clip(1e-9)
-        each = np.minimum(nodes * np.minimum(np.pi * min(crop.radius, 1e18) ** 2 / areas, 1), crop.nearest or nodes)
-        each = each.mean() * (width if chain.setting.rules.crops_across_clouds else 1)
-    return _BATCH_WORK + int((crops or crop.draw.k) * each + whole)
 
 
 class Estimator:
@@ -105,7 +87,7 @@ class Estimator:
         self.estimate, self.limit, self.options, self.progress = estimate, limit, options, progress
         self.stage, self.work = estimate.stage, 0
         self._seed = self.stage.schedule.seed, STAGES.index(self.stage.split)
-        self._costs: dict[int, int] = {}
+        self._costs = Costs(self.stage)
 
     def run(self) -> None:
         estimate, options = self.estimate, self.options
@@ -113,7 +95,6 @@ class Estimator:
             return
         estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, options.effort, self.progress)
         strata = estimate.survey.strata
-        self._costs = {each.deal.width: batch_work(self.stage, each.deal.width) for each in strata}
         estimate.samples = [Sample(stratum, (*self._seed, 0, number)) for number, stratum in enumerate(strata)]
         self._grow(self._pilot_budget)
         self._measure_afresh()
@@ -150,28 +131,25 @@ class Estimator:
             return 0
         return _DECIDING if self._undecided() else _MEASURING if rate.seen else _LOOKING
 
-    def _spent(self, sample: Sample) -> int:
-        deal = sample.stratum.deal
-        return sample.tries * deal.work + sample.batches * self._costs[deal.width]
-
     def _grow(self, budget: Callable[[], int]) -> None:
         """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
 
+        def each(sample: Sample) -> float:
+            return sample.work / sample.tries if sample.tries else self._costs.typical(sample.stratum.deal.width)
+
         def gain(sample: Sample) -> float:
-            moments: Moments = sample.moments()
-            return moments.doubt / max(self._spent(sample), _FIRST_TRIES * self._costs[sample.stratum.deal.width])
+            return sample.moments().doubt / (each(sample) * max(sample.tries, _FIRST_TRIES))
 
         while (left := (most := int(budget() * self.options.effort)) - self.work) > 0:
             sample = max(self.estimate.samples, key=gain)
-            each = self._spent(sample) / sample.tries if sample.tries else self._costs[sample.stratum.deal.width]
-            self._extend(sample, max(min(sample.tries, int(left / each)), _FIRST_TRIES), most)
+            self._extend(sample, max(min(sample.tries, int(left / each(sample))), _FIRST_TRIES), most)
 
     def _extend(self, sample: Sample, tries: int, most: int) -> None:
         end = sample.tries + tries
         while sample.tries < end:
-            spent, batches = self._spent(sample), sample.batches
-            sample.extend(self.stage.engine, end - sample.tries)
-            self.work += self._spent(sample) - spent
+            spent, batches = sample.work, sample.batches
+            sample.extend(self.stage.engine, self._costs, end - sample.tries)
+            self.work += sample.work - spent
             self.estimate.trials += sample.batches - batches
             self.progress("Trying batches", min(self.work, most), most)
 
@@ -192,7 +170,7 @@ class Estimator:
         schedule = replace(self.stage.schedule, seed=int(np.random.default_rng((*self._seed, 2)).integers(2**62)))
         chance = min(self.estimate.per_epoch().estimate, 0.9)
         wanted = max((1 - chance) / (chance * self.options.precision**2), _FIRST_TRIES)
-        cost = schedule.per_epoch * max(self._costs.values())
+        cost = schedule.per_epoch * self._costs.typical(min(schedule.batch_size, schedule.dealt))
         rate = self.estimate.rate()
         epochs, crashed = int(min(wanted, _MEASURING * self.options.effort / cost)), 0
         if epochs * self.estimate.per_epoch().high * min(rate.estimate, 1) ** 2 < 1:  # too few to improve on the rate

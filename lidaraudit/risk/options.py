@@ -18,6 +18,5 @@ class RiskOptions:
     remedies: bool = True
 
     def __post_init__(self) -> None:
-        for name, most in (("max_risk", 1), ("precision", 1), ("effort", MAX_EFFORT)):
-            if not 0 < (value := getattr(self, name)) <= most:
-                raise AuditError(f"{name.replace('_', '-')} is {value:g}; it must be above 0 and at most {most:,}.")
+        if not 0 < self.effort <= MAX_EFFORT:
+            raise AuditError(f"effort is {self.effort:g}; it must be above 0 and at most {MAX_EFFORT:,}.")

@@ -1,6 +1,9 @@
 """Forecast a dataset's risk, and measure what would lower it."""
 
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
@@ -12,6 +15,8 @@ from lidaraudit.replay.store import SkeletonStore
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.risk.forecast import forecast
 from lidaraudit.risk.options import RiskOptions
+from lidaraudit.risk.remedies import Remedies
+from lidaraudit.risk.variants import Variants
 
 
 def forecast_dataset(
@@ -21,9 +26,20 @@ def forecast_dataset(
     risk: RiskOptions | None = None,
     progress: Progress = quiet,
     store: SkeletonStore | None = None,
+    inputs: Sequence[str] = (),
 ) -> RiskResult:
-    risk, epochs = risk or RiskOptions(), planned_epochs(config, options)
+    """`inputs` are the arguments that name the same clouds and config to `lidaraudit fix`, for the remedies."""
+    began, risk, epochs = time.perf_counter(), risk or RiskOptions(), planned_epochs(config, options)
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))
         stages = prepare_stages(store, config, options, progress)
-        return forecast(stages, epochs, risk, progress)
+        result = forecast(stages, epochs, risk, progress)
+        if risk.remedies and result.clouds and result.training_clouds and result.verdict != "below":
+            try:
+                for remedy in (
+                    () if result.interrupted else Remedies(Variants(store, stages), result, risk, inputs, progress)
+                ):
+                    result = replace(result, remedies=(*result.remedies, remedy))
+            except KeyboardInterrupt:
+                result = replace(result, interrupted=True)
+    return replace(result, seconds=time.perf_counter() - began)

@@ -10,6 +10,7 @@ from scipy.special import gammaincinv
 from lidaraudit.replay.engine import Engine
 from lidaraudit.results.replay import Failure
 from lidaraudit.results.risk import Chance
+from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import run_batches
 from lidaraudit.risk.strata import Stratum
 
@@ -45,12 +46,12 @@ class Moments:
 
 class Sample:
     def __init__(self, stratum: Stratum, seed: Sequence[int]) -> None:
-        self.stratum, self.tries, self.batches = stratum, 0, 0
+        self.stratum, self.tries, self.batches, self.work = stratum, 0, 0, 0
         self.hits: list[Hit] = []
         self._random = np.random.default_rng(seed)
         self._ceilings = np.zeros(len(_LOG_CUTS) + 1)  # weighted, and summed by the first cut that is not lighter
 
-    def extend(self, engine: Engine, most: int) -> None:
+    def extend(self, engine: Engine, costs: Costs, most: int) -> None:
         """Make some more tries. Ctrl-C leaves the sample as it was."""
         count = min(most, _AT_ONCE)
         tries = self.stratum.draw(self._random, count)
@@ -62,6 +63,7 @@ class Sample:
         cut = np.searchsorted(np.exp(_LOG_CUTS), tries.weight)
         ceilings = self._ceilings + np.bincount(cut, tries.weight * tries.ceiling, len(self._ceilings))
         self.tries, self.batches = self.tries + count, self.batches + len(cut)
+        self.work += count * self.stratum.deal.work + costs.of(tries.clouds)
         self.hits, self._ceilings = self.hits + hits, ceilings
 
     def moments(self, *, silent: bool = False) -> Moments:

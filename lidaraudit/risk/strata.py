@@ -62,7 +62,7 @@ def redraw_factor(sizes: np.ndarray, slots: np.ndarray) -> np.ndarray:
 
 
 def _all_differ(slots: np.ndarray, nodes: np.ndarray) -> np.ndarray:
-    return (np.diff(np.sort(slots << 32 | nodes)) > 0).all(1)
+    return np.count_nonzero(np.diff(np.sort(slots << 32 | nodes)), axis=1) == len(slots) - 1
 
 
 @dataclass(frozen=True)

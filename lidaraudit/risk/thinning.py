@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import betainc
 
 from lidaraudit.chain.actions import CapNodes, DropNodes
 from lidaraudit.chain.crops import RadiusCrop
@@ -12,6 +13,7 @@ from lidaraudit.replay.stage import Stage
 from lidaraudit.risk.nodes import positions_of
 
 _CELLS_PER_RADIUS = 4
+_EXACT_DROPS = 4096
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def thinning_of(stage: Stage) -> Thinning | None:
     draws = _possible_draws(outline, stage)
     for draw, kept in draws:
         keeps[draw.level] *= kept
-        factor *= 2 * math.exp(draw.weights.kinds if isinstance(draw, DropNodes) else 0)
+        factor *= _cost_of_independence(draw.ratio, draw.weights.kinds) if isinstance(draw, DropNodes) else 2
     factor *= math.exp(outline.crop.draw.weights.kinds)
     needed = _top_nodes_needed([draw for draw, _ in draws], setting.top) if setting.rules.skips_unchanged_levels else 1
     if needed is None:
@@ -43,6 +45,18 @@ def thinning_of(stage: Stage) -> Thinning | None:
     if needed == 1:
         return Thinning(outline.crop, keeps, factor, 0.0)
     return Thinning(outline.crop, keeps, 2 * factor, factor ** (-1 / (needed - 1)))
+
+
+def _cost_of_independence(ratio: float, kinds: int) -> float:
+    """One over the least chance, for any n, that Binomial(n + kinds, ratio) reaches floor(n * ratio) + kinds."""
+    if not kinds:
+        return 2  # a binomial's median is at least the floor of its mean
+    dropped = np.arange(1, _EXACT_DROPS + 1)
+    fewest = np.floor(dropped / max(ratio, 1e-12)).astype(np.int64)  # the worst n for each count
+    # Beyond those, the chance is a half less at most `kinds` values of the binomial, each below its peak.
+    peak = 1 / math.sqrt(_EXACT_DROPS * (1 - ratio))
+    least = min(betainc(dropped + kinds, fewest - dropped + 1, max(ratio, 1e-12)).min(), 0.5 - kinds * peak)
+    return 1 / max(float(least), math.exp(-kinds) / 2)
 
 
 def _possible_draws(outline: Outline, stage: Stage) -> list[tuple[DropNodes | CapNodes, float]]:

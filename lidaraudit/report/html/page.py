@@ -12,6 +12,7 @@ from markupsafe import Markup
 from lidaraudit import __version__
 from lidaraudit.report.compose import compose
 from lidaraudit.report.document import Fields, Table
+from lidaraudit.report.html.centres import centre_maps
 from lidaraudit.report.html.charts import dataset_charts
 from lidaraudit.report.html.footprints import footprint_maps
 from lidaraudit.report.parts.failures import consequence, fault, origin, step_table
@@ -49,6 +50,7 @@ def as_html(audit: Audit) -> str:
         findings=audit.findings,
         checks=Counter(finding.check for finding in audit.findings),
         maps=footprint_maps(audit),
+        centre_maps=centre_maps(audit.risk),
         unmapped=sum(file.footprint is None for file in files),
         charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in dataset_charts(audit.scan)],
         cases=_cases(audit),

@@ -1,0 +1,137 @@
+"""What would lower a run's risk, each with the risk measured after it, cheapest first."""
+
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lidaraudit.chain.crops import HopCrop, RadiusCrop
+from lidaraudit.config.knobs import override_for
+from lidaraudit.config.load import load_config
+from lidaraudit.dataset.tiles import split_id
+from lidaraudit.errors import AuditError
+from lidaraudit.progress import Progress
+from lidaraudit.replay.stage import Stages
+from lidaraudit.results.risk import Remedy, RemedyKind, RiskResult
+from lidaraudit.risk.forecast import forecast
+from lidaraudit.risk.options import RiskOptions
+from lidaraudit.risk.variants import Variants
+
+_PRECISION, _EFFORT = 0.2, 0.1  # a remedy needs only its order of magnitude
+_USUAL_MODEL_LEVELS = 2
+_EXCLUSION_ROUNDS = 3
+_MOST_EXCLUDED = 0.25  # of the clouds; the first is always tried
+_REPAIRED = "repaired"
+
+_DROP_LAST = "In src/datamodules/base.py, pass drop_last=True to the DataLoader that train_dataloader() returns."
+_KEEP_LINKS = (
+    "In NAG.select (src/data/nag.py), put `if sub_super is not None:` before `data_list[i].super_index = sub_super`, "
+    "and `if super_sub is not None:` before `data_list[i].sub = super_sub`."
+)
+
+
+class Remedies:
+    def __init__(
+        self, variants: Variants, risk: RiskResult, options: RiskOptions, inputs: Sequence[str], progress: Progress
+    ) -> None:
+        """`inputs` are the arguments that give `lidaraudit fix` the same clouds and config."""
+        self._variants, self._risk, self._inputs, self._progress = variants, risk, inputs, progress
+        self._options = replace(options, precision=max(options.precision, _PRECISION), effort=options.effort * _EFFORT)
+        self._train = variants.stages.by_split["train"]
+        self._setting = self._train.engine.chain.setting
+
+    def __iter__(self) -> Iterator[Remedy]:
+        if any(cause.split == "train" for cause in self._risk.causes):
+            yield from self._drop_last()
+            yield from self._change_crops()
+            yield from self._keep_links()
+        yield from self._drop_level()
+        yield from self._exclude()
+
+    def _forecast(self, stages: Stages) -> RiskResult:
+        def progress(_: str, done: int, total: int) -> None:
+            self._progress("Measuring remedies", done, total)
+
+        return forecast(stages, self._risk.epochs, self._options, progress, mapped=False)
+
+    def _measured(self, name: str, kind: RemedyKind, summary: str, change: str, stages: Stages) -> Remedy:
+        after = self._forecast(stages)
+        return Remedy(name, kind, summary, change, after.per_epoch, after.per_run)
+
+    def _drop_last(self) -> Iterator[Remedy]:
+        schedule = self._train.schedule
+        if schedule.steps > 1 and schedule.last_batch < schedule.batch_size:
+            stages = self._variants.made(options=replace(self._variants.stages.options, drop_last=True))
+            yield self._measured("drop-last", "source", "Drop the short last batch", _DROP_LAST, stages)
+
+    def _change_crops(self) -> Iterator[Remedy]:
+        crops = (pair for pair in self._train.engine.chain.actions() if isinstance(pair[1], RadiusCrop | HopCrop))
+        step, crop = next(crops, (0, None))
+        if not isinstance(crop, RadiusCrop | HopCrop):
+            return
+        yield from self._least_change("more-crops", "Take {} crops", step, "k", (2 * crop.draw.k, 4 * crop.draw.k))
+        if isinstance(crop, HopCrop):
+            yield from self._least_change("radius", "Crop {} hops out", step, "hops", (crop.hops + 1, crop.hops + 3))
+            return
+        # A crop that covers its cloud breaks SPT 3, so there a smaller one may help too.
+        scales = (1.5, 0.7, 2, 0.5) if self._loses_links() else (1.5, 2)
+        radii = [float(f"{crop.radius * scale:.2g}") for scale in scales]
+        yield from self._least_change("radius", "Crop with a radius of {}", step, "r", radii)
+
+    def _least_change(self, name: str, summary: str, step: int, key: str, values: Iterable[float]) -> Iterator[Remedy]:
+        """The first value that is enough, or else the best."""
+        config, tried = self._variants.stages.config, []
+        for value in values:
+            try:
+                override = override_for(config, self._setting.rules.generation, step, key, value)
+                stages = self._variants.made(config=load_config(config.source, (*config.overrides, override)))
+                tried.append(self._measured(name, "override", summary.format(f"{value:g}"), override, stages))
+            except AuditError:  # The config has no such key to set, or the larger batch is past a limit.
+                continue
+            if tried[-1].per_run.against(self._risk.max_risk) == "below":
+                break
+        yield from sorted(tried, key=lambda remedy: remedy.per_epoch.value)[:1]
+
+    def _loses_links(self) -> bool:
+        broken = any(cause.failure.outcome == "broken" for cause in self._risk.causes)
+        return broken and self._setting.rules.skips_unchanged_levels
+
+    def _keep_links(self) -> Iterator[Remedy]:
+        if self._loses_links():
+            summary = "Make SPT 3 keep its hierarchy's links"
+            yield self._measured("keep-links", "source", summary, _KEEP_LINKS, self._variants.keeping_links())
+
+    def _fix(self, *flags: str) -> str:
+        return shlex.join(["lidaraudit", "fix", *self._inputs, "--out", _REPAIRED, *flags])
+
+    def _drop_level(self) -> Iterator[Remedy]:
+        known, top = self._variants.stages.config.model_levels, self._setting.top
+        if (used := known or _USUAL_MODEL_LEVELS) < top:
+            levels = f"level {top}" if used + 1 == top else f"levels {used + 1} to {top}"
+            summary = f"Remove {levels}, " + ("which the model does not use" if known else "if the model stops below")
+            change = self._fix("--drop-level", str(used + 1))
+            yield self._measured("drop-level", "data", summary, change, self._variants.up_to_level(used))
+
+    def _exclude(self) -> Iterator[Remedy]:
+        """Whole tiles, since SPT lists those and not their pieces. Each round takes the worst of what is left."""
+        files = {file.path: split_id(file.id)[0] for files in self._variants.store.stages.values() for file in files}
+        tiles: list[str] = []
+        excluded: set[Path] = set()
+        after = self._risk
+        for _ in range(_EXCLUSION_ROUNDS):
+            if after.verdict == "below" or not after.clouds:
+                break
+            worst = [files[cloud.path] for cloud in after.clouds if cloud.share >= after.clouds[0].share / 2]
+            more = list(dict.fromkeys([*tiles, *worst]))[: max(int(_MOST_EXCLUDED * len(set(files.values()))), 1)]
+            paths = {path for path, tile in files.items() if tile in more}
+            if paths == excluded or paths >= set(self._train.paths):
+                break
+            try:
+                after = self._forecast(self._variants.made(without=paths))
+            except AuditError:  # Too few clouds are left to fill a batch.
+                break
+            tiles, excluded = more, paths
+        if tiles:
+            summary = f"Exclude {tiles[0]}" if len(tiles) == 1 else f"Exclude {len(tiles):,} tiles"
+            change = f"Take {', '.join(tiles)} out of the ids that your dataset's all_base_cloud_ids returns."
+            yield Remedy("exclude", "data", summary, change, after.per_epoch, after.per_run)
