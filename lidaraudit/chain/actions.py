@@ -10,7 +10,7 @@ from lidaraudit.chain import draws
 from lidaraudit.chain.batches import Batches
 from lidaraudit.chain.edges import by_source, edge_counts, edges_of, with_edges
 from lidaraudit.chain.ragged import arange, bounds, paired, pick, run_sums, smallest, where
-from lidaraudit.chain.selection import needing_parents, select, settle_each
+from lidaraudit.chain.selection import needing_parents, select, settle_each, thin
 from lidaraudit.chain.sizes import Quota, Sizes
 from lidaraudit.chain.weights import Weights
 
@@ -94,13 +94,15 @@ class DropNodes(Action):
         return (nodes.double() * self.ratio).long()
 
     def __call__(self, batches: Batches) -> Batches:
-        batches = self.weights.checked(batches, self.level).with_rows()
+        batches = self.weights.checked(batches, self.level)
+        return thin(batches, self.level, self.dropped(batches.counts(self.level)), self._choose)
+
+    def _choose(self, batches: Batches) -> tuple[Tensor, Tensor | bool]:
         nodes, batch, key = batches.counts(self.level), batches.batch_of(self.level), batches.keys(self.level, NODES)
         dropped, order = self.dropped(nodes), self.weights.order(batches, self.level, key)
         keep = smallest(order, batch, nodes - dropped)
         keep |= key < pick(draws.safe_below_ratio(nodes, self.ratio), batch)  # see shortcut.py
-        skips = batches.setting.rules.skips_unchanged_levels
-        return select(batches, self.level, keep, True, skips and self._reorders(batches, order, dropped == 0))
+        return keep, batches.setting.rules.skips_unchanged_levels and self._reorders(batches, order, dropped == 0)
 
     def _reorders(self, batches: Batches, order: Tensor, keeps_all: Tensor) -> Tensor:
         """Whether a draw that keeps every node gives them in any order but the stored one."""
@@ -121,12 +123,15 @@ class CapNodes(Action):
         over = nodes > self.cap
         if not over.any():
             return batches
-        batches, quota = batches.with_rows(), nodes.clamp(max=self.cap)
-        if self.level == 0:
-            return _select_voxels(batches, batches.batch_of(1), quota, happens=over)
-        batch, key = batches.batch_of(self.level), batches.keys(self.level, NODES)
-        keep = smallest(key, batch, quota) | (key < pick(draws.safe_below_cap(nodes, self.cap), batch))
-        return select(batches, self.level, keep, happens=over, disturbs=False)
+        if self.level:
+            return thin(batches, self.level, (nodes - self.cap).clamp(min=0), self._choose, happens=over)
+        batches = batches.with_rows()
+        return _select_voxels(batches, batches.batch_of(1), nodes.clamp(max=self.cap), happens=over)
+
+    def _choose(self, batches: Batches) -> tuple[Tensor, bool]:
+        nodes, batch, key = batches.counts(self.level), batches.batch_of(self.level), batches.keys(self.level, NODES)
+        keep = smallest(key, batch, nodes.clamp(max=self.cap))
+        return keep | (key < pick(draws.safe_below_cap(nodes, self.cap), batch)), False
 
 
 def _keep_edges(batches: Batches, level: int, edges: Tensor, group: Tensor, quota: Tensor) -> Batches:

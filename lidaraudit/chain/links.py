@@ -27,6 +27,11 @@ class Links:
     def whole(self) -> Tensor:
         return (self.children & self.parent).all(1)
 
+    @property
+    def severed(self) -> Tensor:
+        """Two levels have both lost the link between them, and only either's could restore the other's."""
+        return (~self.parent[:, :-1] & ~self.children[:, 1:]).any(1)
+
     def take(self, index: Tensor) -> Links:
         return Links(pick(self.children, index), pick(self.parent, index))
 

@@ -1,6 +1,6 @@
 """What SPT's `NAG.select` does to a batch beside removing nodes: lost links, and dropped edge lists."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,6 +31,28 @@ class Selections:
 def select(before: Batches, level: int, keep: Tensor, happens: Tensor | bool, disturbs: Tensor | bool) -> Batches:
     """One selection per batch. Level 0 marks the rows of level 1 that still have voxels."""
     return settle_each(before, before.narrowed(max(level, 1), keep), level, happens, disturbs)
+
+
+def thin(
+    before: Batches,
+    level: int,
+    dropped: Tensor,
+    choose: Callable[[Batches], tuple[Tensor, Tensor | bool]],
+    happens: Tensor | bool = True,
+) -> Batches:
+    """Drop so many nodes of each batch. `choose` gives the rows to keep, and whether they change order.
+
+    A batch that is certain to be broken only has its flags followed, which decide the exception. Its rows stay.
+    """
+    moot = (before.errors.kind >= 0) | before.links.severed | ((dropped > 0) & ~before.links.children[:, level])
+    after, disturbs = before, moot
+    if not moot.all():
+        before = before.with_rows()
+        keep, reordered = choose(before)
+        after = before.narrowed(level, keep | pick(moot, before.batch_of(level)) if moot.any() else keep)
+        disturbs = moot | reordered
+    kept = {at: after.counts(at) - moot * dropped for at in after.levels}
+    return settle(before, after, Selections(level, arange(len(before), dropped), kept, happens, disturbs))
 
 
 def settle_each(

@@ -8,6 +8,7 @@ of the real batch, and if they have an edge at every level, so has it. A batch t
 
 import math
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch import Tensor
 from lidaraudit.chain import draws
 from lidaraudit.chain.actions import NODES, Action, CapNodes, DropNodes, RecordSizes, ShrinkSuperpoints
 from lidaraudit.chain.batches import Batches, Centres
-from lidaraudit.chain.crops import RadiusCrop, Searches
+from lidaraudit.chain.crops import Copies, Crop, Found, HopCrop, RadiusCrop, Searches
 from lidaraudit.chain.edges import has_edges
 from lidaraudit.chain.plan import Chain
 from lidaraudit.chain.ragged import bounds, pick, run_sums, where
@@ -25,25 +26,23 @@ from lidaraudit.formats.skeleton import BLOCK
 
 @dataclass(frozen=True)
 class Outline:
-    """A chain of the stock shape: voxels sampled, one radius crop at level 1, and then draws of nodes."""
+    """A chain of the stock shape: voxels sampled, at most one radius crop at level 1, and then draws of nodes."""
 
     before: tuple[tuple[int, Action], ...]
     crop_step: int
-    crop: RadiusCrop
+    crop: Crop | None
     thinnings: tuple[tuple[int, DropNodes | CapNodes], ...]
 
 
 def outline_of(chain: Chain) -> Outline | None:
     actions = list(chain.without_late_edge_work().actions())
-    at = next(
-        (at for at, (_, action) in enumerate(actions) if not isinstance(action, RecordSizes | ShrinkSuperpoints)), 0
-    )
-    step, crop = actions[at] if actions else (0, None)
-    if not isinstance(crop, RadiusCrop) or crop.draw.level != 1:
-        return None
-    after = [(step, action) for step, action in actions[at + 1 :] if not isinstance(action, RecordSizes)]
+    before = tuple(takewhile(lambda each: isinstance(each[1], RecordSizes | ShrinkSuperpoints), actions))
+    after = [(step, action) for step, action in actions[len(before) :] if not isinstance(action, RecordSizes)]
+    crop_step, crop = 0, None
+    if after and isinstance(first := after[0][1], Crop) and not isinstance(first, HopCrop) and first.draw.level == 1:
+        crop_step, crop = after.pop(0)[0], first
     thinnings = [(step, each) for step, each in after if isinstance(each, DropNodes | CapNodes) and each.level > 0]
-    return Outline(tuple(actions[:at]), step, crop, tuple(thinnings)) if len(thinnings) == len(after) else None
+    return Outline(before, crop_step, crop, tuple(thinnings)) if len(thinnings) == len(after) else None
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,9 @@ class Patch:
     """How much of a batch an attempt looks at."""
 
     crops: float
+    """Or clouds, when there is no crop."""
     top_nodes: int
-    """Aimed at in each of those crops."""
+    """Aimed at in each of those."""
 
 
 PATCHES = (Patch(crops=1, top_nodes=64), Patch(crops=1, top_nodes=192), Patch(crops=math.inf, top_nodes=192))
@@ -61,61 +61,66 @@ PATCHES = (Patch(crops=1, top_nodes=64), Patch(crops=1, top_nodes=192), Patch(cr
 
 class Shortcut:
     def __init__(self, outline: Outline, skeletons: Skeletons, patch: Patch) -> None:
-        self.outline, self.patch = outline, patch
-        top_nodes = skeletons.levels[skeletons.top].count.double()
-        squared_radius = patch.top_nodes * skeletons.area / (math.pi * top_nodes)
-        reached = top_nodes * (math.pi * min(outline.crop.radius, 1e18) ** 2 / skeletons.area).clamp(max=1)
-        crops = min(patch.crops, outline.crop.draw.k)
-        # These only choose where the attempt is worth making. No verdict depends on them.
-        self.squared_radius = squared_radius.float()
-        self.promising = (reached * crops >= patch.top_nodes) & (top_nodes >= 2 * patch.top_nodes)
+        self.outline, self.patch, crop = outline, patch, outline.crop
+        # These only choose where the attempt is worth making, and its size. No verdict depends on them.
+        self._share = patch.top_nodes / skeletons.levels[skeletons.top].count.double()
+        self.promising = self._share <= 0.5
+        if isinstance(crop, RadiusCrop):
+            cropped = min(patch.crops, crop.draw.k) * math.pi * min(crop.radius, 1e18) ** 2
+            self.promising &= self._share * skeletons.area <= cropped
 
     def proves(self, batches: Batches) -> Tensor:
         """A mask of batches that are certain to be ok."""
-        crop = self.outline.crop
         for step, action in self.outline.before:
             batches = action(replace(batches, step=step))
-        batches, centres = crop.draw(replace(batches, step=self.outline.crop_step))
-        proved = batches.errors.kind < 0
-        most = self._most_nodes(batches, centres)
-        skips = batches.setting.rules.skips_unchanged_levels
-        if skips:
-            proved &= _restores_links(crop, batches, centres)
-        patch = self._patch(batches, centres)
+        patch, most, linked = self._cropped(replace(batches, step=self.outline.crop_step))
         with_children = torch.full_like(most, batches.setting.top)  # the levels that surely still have theirs
         for step, thinning in self.outline.thinnings:
             level, patch = thinning.level, replace(patch, step=step)
             if isinstance(thinning, DropNodes):
                 least = patch.counts(level)
                 safe = draws.safe_below_ratio(least, thinning.ratio)
-                linked = (thinning.dropped(least) > 0) & (with_children >= level)
+                linked = linked & (thinning.dropped(least) > 0) & (with_children >= level)
                 with_children = torch.full_like(most, level + 1)
                 most = most - thinning.dropped(most) if level == 1 else most
             elif (over := most > thinning.cap).any():
                 safe = draws.safe_below_cap(most, thinning.cap)
-                linked = ~over | (with_children >= level)
+                linked = linked & (~over | (with_children >= level))
                 with_children = torch.where(over, with_children.clamp(max=level + 1), with_children)
                 most = most.clamp(max=thinning.cap) if level == 1 else most
             else:
                 continue
-            proved &= linked | (not skips)
             patch = patch.narrowed(level, patch.keys(level, NODES) < pick(safe, patch.batch_of(level)))
+        proved = (patch.errors.kind < 0) & (linked | (not batches.setting.rules.skips_unchanged_levels))
         for level in patch.levels:
             proved &= has_edges(patch, level)
         return proved
 
-    def _patch(self, batches: Batches, centres: Centres) -> Batches:
+    def _cropped(self, batches: Batches) -> tuple[Batches, Tensor, Tensor]:
+        """After the crop: the patch, a bound on the nodes at any level, and whether every link is surely there."""
         crop = self.outline.crop
-        centres = centres.take(where((centres.turn < self.patch.crops) & pick(self.promising, centres.cloud)))
-        searches = Searches.own(centres)
-        ball = crop.ball(batches, centres, searches)
-        ball = replace(ball, squared_radius=ball.squared_radius.minimum(pick(self.squared_radius, centres.cloud)))
-        return crop.regrown(batches, centres, crop.find(batches, centres, searches, ball))
+        if crop:
+            batches, centres = crop.draw(batches)
+            tried = centres.take(where((centres.turn < self.patch.crops) & pick(self.promising, centres.cloud)))
+            own = Searches.own(tried)
+        if isinstance(crop, RadiusCrop):
+            ball, wanted = crop.ball(batches, tried, own), (self._share * batches.skeletons.area / math.pi).float()
+            ball = replace(ball, squared_radius=ball.squared_radius.minimum(pick(wanted, tried.cloud)))
+            patch = crop.regrown(batches, tried, crop.find(batches, tried, own, ball))
+            return patch, self._most_nodes(crop, batches, centres), _restores_links(crop, batches, centres)
+        if isinstance(crop, Copies):
+            patch = crop.regrown(batches, tried, Found(own, *self._first_nodes(batches, tried.cloud)))
+            return patch, batches.counts(1) * crop.draw.k, batches.links.whole
+        part = where((batches.parts.slot < self.patch.crops) & pick(self.promising, batches.parts.cloud))
+        owner, node = self._first_nodes(batches, pick(batches.parts.cloud, part))
+        return replace(batches, rows=batches.family(1, pick(part, owner), node)), batches.counts(1), batches.links.whole
 
-    def _most_nodes(self, batches: Batches, centres: Centres) -> Tensor:
-        """An upper bound on each batch's nodes after the crop, at any level."""
-        crop, level = self.outline.crop, batches.skeletons.levels[1]
-        searches = crop.searches(batches, centres)
+    def _first_nodes(self, batches: Batches, cloud: Tensor) -> tuple[Tensor, Tensor]:
+        level = batches.skeletons.levels[1]
+        return batches.workspace.expand(pick(level.start, cloud), pick(level.count * self._share, cloud))
+
+    def _most_nodes(self, crop: RadiusCrop, batches: Batches, centres: Centres) -> Tensor:
+        level, searches = batches.skeletons.levels[1], crop.searches(batches, centres)
         cloud = pick(batches.parts.cloud, searches.part)
         starts = bounds(pick(centres.batch, searches.centre), len(batches))
         each = pick(level.count, cloud).clamp(max=crop.nearest or draws.KEYS)

@@ -31,10 +31,10 @@ class Thinning:
 def thinning_of(stage: Stage) -> Thinning | None:
     """None when nothing can be proved about the chain."""
     outline, setting = outline_of(stage.engine.chain), stage.engine.chain.setting
-    if outline is None:
+    if outline is None or not isinstance(outline.crop, RadiusCrop):
         return None
     keeps, factor = dict.fromkeys(range(1, setting.top + 1), 1.0), float(setting.top)
-    draws = _possible_draws(outline, stage)
+    draws = _possible_draws(outline, outline.crop, stage)
     for draw, kept in draws:
         keeps[draw.level] *= kept
         factor *= _cost_of_independence(draw.ratio, draw.weights.kinds) if isinstance(draw, DropNodes) else 2
@@ -59,9 +59,9 @@ def _cost_of_independence(ratio: float, kinds: int) -> float:
     return 1 / max(float(least), math.exp(-kinds) / 2)
 
 
-def _possible_draws(outline: Outline, stage: Stage) -> list[tuple[DropNodes | CapNodes, float]]:
+def _possible_draws(outline: Outline, crop: RadiusCrop, stage: Stage) -> list[tuple[DropNodes | CapNodes, float]]:
     """The draws that can drop a node, each with the least share that it keeps."""
-    crop, skeletons = outline.crop, stage.engine.skeletons
+    skeletons = stage.engine.skeletons
     across = stage.engine.chain.setting.rules.crops_across_clouds
     parts = crop.draw.k * (min(stage.schedule.batch_size, stage.schedule.dealt) if across else 1)
     each = {at: min(int(level.count.max()), crop.nearest or 2**62) for at, level in skeletons.levels.items()}

@@ -76,6 +76,8 @@ LARGE_CHAINS = {
     "joined": stock_chain(r=80, k=2, disjoint=False),
     "capped": [*stock_chain(r=90)[:-1], capped(1500), FEATURES],
     "cap first": [*stock_chain(r=90)[:2], capped(3000), SEGMENTS, FEATURES],
+    "no crop": [SEGMENTS, capped(4000), FEATURES],
+    "copies": [*stock_chain(r=-1)[1:-1], capped(7000), FEATURES],
     "nearly all": stock_chain(r=330),
     "twice": [*stock_chain(r=100)[:-1], step("SampleSegments", ratio=[0.1, 0, 0.05]), FEATURES],
     "heavy": [VOXELS, stock_chain(r=120)[1], step("SampleSegments", ratio=0.45, by_class=True), FEATURES],
