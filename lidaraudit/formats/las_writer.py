@@ -74,7 +74,7 @@ def _bare_header(form: laspy.PointFormat, length: int) -> bytes:
 def _compress(file: BinaryIO, template: Template, blocks: Iterator[bytes]) -> None:
     """Leave room for the preamble, and then write the points."""
     form, start = template.header.point_format, len(template.preamble)
-    # lazrs is the faster, but it garbles the waveforms of several channels, and LASzip refuses those of formats 4 and 5.
+    # lazrs is faster, but it garbles the waveforms of several channels, and LASzip refuses those of formats 4 and 5.
     if form.has_waveform_packet:
         compressor = laszip.LasZipper(file, _bare_header(form, start - _VLR.size - len(template.packing)))
         add = compressor.compress

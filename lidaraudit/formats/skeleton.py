@@ -63,8 +63,13 @@ class Flaw:
 
 
 def read_skeleton(path: Path, needs: Needs) -> Skeleton | Flaw:
+    return skeleton_of(read_bones(path, needs), needs)
+
+
+def read_bones(path: Path, needs: Needs) -> Cloud:
+    """The keys that a skeleton is made from."""
     keys = {"pos", "super_index", "sub", "edge_index", *(["y"] if needs.labels else [])}
-    return skeleton_of(read_cloud(path, lambda level, key: key in keys if level else key == "pos_offset"), needs)
+    return read_cloud(path, lambda level, key: key in keys if level else key == "pos_offset")
 
 
 def skeleton_of(cloud: Cloud, needs: Needs) -> Skeleton | Flaw:

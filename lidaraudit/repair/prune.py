@@ -45,6 +45,14 @@ def drop_levels(cloud: Cloud, top: int) -> Cloud:
     return Cloud(cloud.layout, levels, {level: cloud.counts[level] for level in levels}, stored)
 
 
+def ancestors(cloud: Cloud, level: int) -> np.ndarray:
+    """For each level-1 node, the node of that level which holds it."""
+    nodes = np.arange(cloud.counts[1])
+    for below in range(1, level):
+        nodes = _parents(cloud, below)[nodes]
+    return nodes
+
+
 def _parents(cloud: Cloud, level: int) -> np.ndarray:
     return np.asarray(cloud.indices(level, "super_index"))
 

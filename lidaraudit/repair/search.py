@@ -1,0 +1,154 @@
+"""Find the least that one cloud must lose for its crops to stop failing."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.pack import Pack, PackWriter, open_pack
+from lidaraudit.formats.skeleton import Flaw, Skeleton, read_bones, skeleton_of
+from lidaraudit.progress import quiet
+from lidaraudit.repair.prune import ancestors, drop_levels, prune
+from lidaraudit.replay.engine import Engine
+from lidaraudit.replay.stage import Stage, Stages, skeletons_of
+from lidaraudit.replay.store import key_of, needs_of
+from lidaraudit.risk.bound import NEGLIGIBLE, survey
+from lidaraudit.risk.centres import dangerous_centres
+from lidaraudit.risk.costs import Costs
+from lidaraudit.risk.given import run_batches
+
+DIFFUSE = "its failures do not come from a few isolated superpoints"
+
+_ROUNDS = 6  # pruning can leave its neighbours isolated in turn
+_GAIN = 2  # by which the danger must fall for more pruning to be worth it
+_ANCHORS = 4
+_MAPPING_WORK = 15_000_000
+_TRYING_WORK, _MOST_TRIES = 10_000_000, 8000
+_NONE = np.zeros(0, np.int64)
+
+
+class UnsavedError(Exception):
+    """Pruning does not help this cloud. The message says why."""
+
+
+def packed(skeletons: Mapping[str, Skeleton], base: Pack | None = None) -> Pack:
+    """Its files are gone by the time it is returned, and it stays mapped."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True) as folder:
+            writer = PackWriter(Path(folder))
+            if base:
+                writer.start_from(base)
+            for key, skeleton in skeletons.items():
+                writer.add(key, skeleton)
+            writer.finish()
+            pack = open_pack(Path(folder))
+    except OSError as error:
+        raise AuditError(f"Cannot write temporary skeletons: {error.strerror}. Set TMPDIR elsewhere.") from error
+    if pack is None:
+        raise AuditError(f"The skeletons under {folder} were removed while they were being written.")
+    return pack
+
+
+class Search:
+    """A choice is an array of level-1 nodes to remove. `loss` is the most share of the voxels that it may take."""
+
+    def __init__(self, stages: Stages, path: Path, effort: float, loss: float) -> None:
+        self._train, self._path, self._effort, self._loss = stages.by_split["train"], path, effort, loss
+        self._needs = needs_of(stages.config)
+        try:
+            self._cloud = drop_levels(read_bones(path, self._needs), self._train.engine.skeletons.top)
+        except UnreadableError as error:
+            raise UnsavedError(f"it could not be read again: {error}") from error
+        voxels = self._cloud.children(1)
+        self._sizes = voxels.sizes if voxels else np.ones(self._cloud.counts[1], np.int64)
+        self._obstacle = DIFFUSE
+        self._known: dict[tuple[bytes, int], np.ndarray] = {}
+
+    def best(self, danger: float) -> tuple[np.ndarray, Skeleton]:
+        """Prune the centres whose crop fails alone with at least that chance."""
+        if not self._train.engine.chain.setting.rules.skips_unchanged_levels:
+            removed = self._without_danger(danger, copies=1)
+        else:
+            # With other clouds in its batch, a crop that covers its own does no harm.
+            removed = self._without_danger(danger, copies=2)
+            if self._train.schedule.last_batch == 1:
+                removed = self._safest_alone(removed, danger)
+        if not len(removed):
+            raise UnsavedError(self._obstacle)
+        return removed, self._skeleton(prune(self._cloud, removed))
+
+    def _without_danger(self, danger: float, copies: int) -> np.ndarray:
+        removed, best, lowest = _NONE, _NONE, np.inf
+        for _ in range(_ROUNDS):
+            chances = self._chances(removed, copies)
+            if chances.mean() * _GAIN <= lowest:
+                best, lowest = removed, chances.mean()
+            if not (chances >= danger).any():
+                break
+            removed = np.union1d(removed, np.delete(np.arange(len(self._sizes)), removed)[chances >= danger])
+            if (share := self._sizes[removed].sum() / self._sizes.sum()) > self._loss:
+                self._obstacle = f"its dangerous superpoints hold {share:.0%} of its points, and the most to prune is "
+                self._obstacle += f"{self._loss:.0%}"
+                break
+        return best
+
+    def _safest_alone(self, removed: np.ndarray, danger: float) -> np.ndarray:
+        """SPT 3 breaks when a cloud is alone in its batch and a crop covers it, which pruning can bring about."""
+        tried = []
+        for choice in self._alternatives(removed, danger):
+            tried.append((self._failures_alone(choice), choice))
+            if not tried[-1][0]:
+                return choice
+        untouched = self._failures_alone(_NONE)
+        failures, choice = min(tried, key=lambda pair: pair[0])
+        if failures * _GAIN <= untouched:
+            return choice
+        if untouched and not (self._chances(removed, 2) >= danger).any():
+            self._obstacle = "a crop can cover so much of it that SPT 3 breaks when it is alone in the last batch"
+        return _NONE
+
+    def _alternatives(self, removed: np.ndarray, danger: float) -> Iterator[np.ndarray]:
+        yield removed
+        # One far superpoint keeps a crop from covering the cloud, and no batch can have two crops on it.
+        pos = self._cloud.pos(1)[:, :2].astype(np.float64)
+        distance = np.linalg.norm(pos[removed] - np.delete(pos, removed, axis=0).mean(axis=0), axis=1)
+        for anchor in np.argsort(-distance, kind="stable")[:_ANCHORS]:
+            yield np.delete(removed, anchor)
+        yield self._without_danger(danger, copies=1)
+
+    def _chances(self, removed: np.ndarray, copies: int) -> np.ndarray:
+        if (key := (removed.tobytes(), copies)) not in self._known:
+            self._known[key] = self._measure(prune(self._cloud, removed), copies)
+        return self._known[key]
+
+    def _measure(self, cloud: Cloud, copies: int) -> np.ndarray:
+        """For each level-1 node, the chance of failing that a crop has when centred on it, or on its ancestor."""
+        stage = self._alone(cloud)
+        cells = survey(stage, NEGLIGIBLE, self._effort / 2, quiet).cells
+        centres = dangerous_centres(stage, 0, cells, _MAPPING_WORK * self._effort, copies)
+        level = centres[0].level if centres else 1
+        chances = np.zeros(cloud.counts[level])
+        chances[[centre.node for centre in centres]] = [centre.chance for centre in centres]
+        return chances[ancestors(cloud, level)]
+
+    def _failures_alone(self, removed: np.ndarray) -> float:
+        stage = self._alone(prune(self._cloud, removed))
+        tries = int(np.clip(_TRYING_WORK * self._effort / Costs(stage).typical(1), 100, _MOST_TRIES))
+        random = np.random.default_rng(stage.schedule.seed)
+        return len(run_batches(stage.engine, random, np.zeros((tries, 1), np.int64), None)) / tries
+
+    def _alone(self, cloud: Cloud) -> Stage:
+        engine, paths = self._train.engine, (self._path,)
+        skeletons = skeletons_of(paths, packed({key_of(self._path): self._skeleton(cloud)}), engine.skeletons.device)
+        schedule = replace(self._train.schedule, sizes=(1,), processes=1, batching="sequential", drop_last=False)
+        return Stage("train", paths, Engine(engine.chain, skeletons, engine.budget), schedule)
+
+    def _skeleton(self, cloud: Cloud) -> Skeleton:
+        skeleton = skeleton_of(cloud, self._needs)
+        if isinstance(skeleton, Flaw):
+            raise UnsavedError(f"it changed while it was being read. {skeleton.message}")
+        return skeleton
