@@ -113,6 +113,7 @@ def _replay(
         from lidaraudit.live.run import replay_live
 
         result = replay_live(job.dataset, config, options, spt, progress)
+        audit = replace(audit, case_flags=("--spt", str(spt.checkout), "--python", spt.python))
     else:
         from lidaraudit.replay.run import replay_dataset
 

@@ -61,6 +61,8 @@ class Audit:
     error: str = ""
     """Why the job could not be finished. What was found before that is still here."""
     interrupted: bool = False
+    case_flags: tuple[str, ...] = ()
+    """What `reproduce` needs to run this replay's cases."""
 
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity in ("error", self.fail_on)

@@ -30,6 +30,11 @@ def test_the_users_own_transform_is_run_blamed_saved_and_reproduced(cli, replay,
     assert again.json["reproduce"]["failure"] == again.json["reproduce"]["case"]["failure"]
 
 
+def test_the_suggested_command_has_the_flags_that_it_needs(cli, checkout):
+    run = cli("replay", checkout / "data", "--config", checkout, "--spt", checkout, "--fail-fast")
+    assert f"reproduce lidaraudit-cases/case-001 --spt '{checkout.absolute()}' --python " in run.out
+
+
 def test_a_healthy_chain_passes_with_eval_as_in_training_and_notes_other_clouds(replay, checkout):
     config = checkout / "configs" / "train.yaml"
     config.write_text(config.read_text().replace("rate: 0.3", "rate: 0\n  own: ${eval:'__import__(\"os\").getpid()'}"))

@@ -28,7 +28,9 @@ def describe(audit: Audit) -> Part:
     return Part(
         list(_verdict(result)),
         sections,
-        [Command("See the failure step by step", ["lidaraudit", "reproduce", first])] if first else [],
+        [Command("See the failure step by step", ["lidaraudit", "reproduce", first, *audit.case_flags])]
+        if first
+        else [],
         list(_entries(result)),
         {"replay": {**_data(result), "cases": saved}},
     )
