@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lidaraudit.errors import AuditError
 from lidaraudit.formats.cloud import Layout
 from lidaraudit.formats.skeleton import Skeleton, Summary
 
@@ -65,7 +66,12 @@ class PackWriter:
             rows, column = skeleton.levels[level][name], column_name(level, name)
             if name in _POINTS_INTO:
                 step, target = _POINTS_INTO[name]
-                rows = rows + rows.dtype.type(starts[column_name(level + step, target)])
+                shift = starts[column_name(level + step, target)]
+                if shift + len(skeleton.levels[level + step][target]) > np.iinfo(rows.dtype).max:
+                    raise AuditError(
+                        f"The clouds have over {np.iinfo(rows.dtype).max:,} nodes at one level, the limit."
+                    )
+                rows = rows + rows.dtype.type(shift)
             self._append(column, rows)
         self.entries[key] = Entry(skeleton.summary, starts)
 
