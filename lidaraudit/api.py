@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from lidaraudit.audit.job import gather_settings, output_folder, prepare
 from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
 from lidaraudit.config.settings import (
+    FixSettings,
     GateSettings,
     PathLike,
     Paths,
@@ -36,6 +37,7 @@ __all__ = [
     "Audit",
     "AuditError",
     "Status",
+    "fix",
     "gate",
     "render",
     "replay",
@@ -100,6 +102,22 @@ def gate(
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
     job = prepare("gate", paths, settings, options, GateSettings)
     return run_gate(job, progress, command_line, update_baseline=update_baseline)
+
+
+def fix(
+    paths: Paths = (),
+    *,
+    out: PathLike | None = None,
+    dry_run: bool = False,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    **options: Unpack[FixSettings],
+) -> Audit:
+    """Write a repaired copy of the clouds under `out`. The audit fails when the risk left is above `max_risk`."""
+    from lidaraudit.audit.fixing import run_fix
+
+    job = prepare("fix", paths, settings, options, FixSettings)
+    return run_fix(job, None if out is None else output_folder(out), progress, dry_run=dry_run)
 
 
 def retile(

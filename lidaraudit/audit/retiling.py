@@ -27,7 +27,7 @@ def run_retile(settings: Mapping[str, Any], settings_file: Path | None, out: Pat
     settings = {**settings, "thresholds": {**settings.get("thresholds", {}), **given}}
     job = Job("retile", settings, settings_file, None, discover_tiles(paths))
     limits, dataset = _limits(job), job.dataset
-    check_output(out, [*paths, *([dataset.root / "raw"] if dataset.root else [])])
+    check_output(out, [*paths, *([dataset.root / "raw"] if dataset.root else [])], dataset)
     with new_folder(out) as draft:
         retiling = Retiling(draft, out, limits)
         retiling.run(dataset, paths, settings.get("workers"), progress)

@@ -10,6 +10,7 @@ from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings
 from lidaraudit.checks.survey import Scanned, Survey
 from lidaraudit.dataset.files import SPLITS
+from lidaraudit.dataset.layout import UNPRUNED
 from lidaraudit.dataset.tiles import split_id
 
 File = Scanned[TileFacts | CloudFacts]
@@ -27,11 +28,15 @@ def split_overlap(survey: Survey, settings: Settings) -> Iterator[Problem]:
     reported: set[tuple[str, str]] = set()
     for kind in (tiles, survey.clouds):
         # Clouds that were made from overlapping tiles would only repeat the finding.
-        files = [f for f in kind if not f.linked and (f.split, split_id(f.id)[0]) not in reported]
+        files = [f for f in kind if not _is_shared(f) and (f.split, split_id(f.id)[0]) not in reported]
         if len({file.split for file in files}) > 1:
             for file, problem in _overlaps(sorted(files, key=_rank), settings.thresholds.overlap_share):
                 reported.add((file.split, file.id))
                 yield problem
+
+
+def _is_shared(file: File) -> bool:
+    return file.linked or UNPRUNED in file.path.parent.resolve().parts
 
 
 def _rank(file: File) -> int:

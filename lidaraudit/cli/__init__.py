@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from lidaraudit import __version__
-from lidaraudit.cli import checks, gate, guard, replay, reproduce, retile, risk, scan
+from lidaraudit.cli import checks, fix, gate, guard, replay, reproduce, retile, risk, scan
 from lidaraudit.cli.output import complain, write
 from lidaraudit.errors import AuditError
 from lidaraudit.results.audit import Status
@@ -23,6 +23,7 @@ from lidaraudit.results.audit import Status
         risk.risk,
         gate.gate,
         guard.guard,
+        fix.fix,
         retile.retile,
         checks.checks,
     ],

@@ -70,9 +70,13 @@ epoch_flags = together(
     flag("--memory SIZE", "The workspace's budget, such as 4GB.  [default: from the machine]"),
 )
 
-risk_flags = together(
+limit_flags = together(
     flag("--max-risk SHARE", "Fail when a crash over the whole run is likelier than this.  [default: 1%]"),
     flag("--effort N", "Spend up to N times the usual work on the forecast.  [default: 1]"),
+)
+
+risk_flags = together(
+    limit_flags,
     flag("--remedies", "When the risk may be too high, measure what would lower it.  [default: on]"),
     flag("--geojson FILE", "Also write the dangerous crop centres as GeoJSON."),
 )

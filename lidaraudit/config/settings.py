@@ -83,9 +83,16 @@ class ReplaySettings(EpochSettings, total=False):
     max_batch_points: Annotated[int | None, count(1)]
 
 
-class RiskSettings(EpochSettings, total=False):
+class LimitSettings(EpochSettings, total=False):
     max_risk: Annotated[float | str, share]
     effort: Annotated[float, number]
+
+
+class FixSettings(LimitSettings, total=False):
+    drop_level: Annotated[int | None, count(2)]
+
+
+class RiskSettings(LimitSettings, total=False):
     remedies: Annotated[bool, switch]
     geojson: Annotated[PathLike | None, path]
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from lidaraudit.dataset.files import SPLITS, Split
 
+UNPRUNED = ".unpruned"
+"""Below processed/ in a repaired copy: the whole clouds, for the splits that shared the training folder."""
+
 _SPLITS: dict[str, Split] = {split: split for split in SPLITS}
 _HASH = re.compile(r"[0-9a-f]{32}")
 

@@ -17,6 +17,7 @@ from lidaraudit.errors import UnreadableError
 from lidaraudit.findings import Finding
 from lidaraudit.progress import Progress
 from lidaraudit.repair.cuts import Limits
+from lidaraudit.repair.output import common_folder
 from lidaraudit.repair.pieces import Pieces, Task, cut_tile
 from lidaraudit.results.repair import Piece, Rejection
 from lidaraudit.workers import DEFAULT_TIMEOUT, run_tasks
@@ -43,7 +44,7 @@ class Retiling:
         work.mkdir()
         tasks = [Task(tile.path, work / str(number)) for number, tile in enumerate(dataset.tiles)]
         results = self._cut(tasks, workers, progress)
-        base = Path(os.path.commonpath([absolute(path if path.is_dir() else path.parent) for path in paths]))
+        base = common_folder(paths)
         # Tiles that stay whole have the first claim on their names.
         for task in sorted(tasks, key=lambda task: _is_cut(results[task])):
             folder, result = _folder_for(task.source, base), results[task]

@@ -6,11 +6,12 @@ from typing import Any
 
 from lidaraudit import __version__
 from lidaraudit.report.document import Command, Entry, Part, Section, Tone
-from lidaraudit.report.parts import coverage, dataset, findings, replay, reproduction, retiling, risk, sizes
+from lidaraudit.report.parts import coverage, dataset, findings, repair, replay, reproduction, retiling, risk, sizes
 from lidaraudit.results.audit import Audit, Status
 
 # In reading order. A new topic is a module in `parts/` and a place here.
 PARTS: tuple[Callable[[Audit], Part], ...] = (
+    repair.describe,
     replay.describe,
     risk.describe,
     reproduction.describe,

@@ -5,7 +5,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from lidaraudit.findings import Finding, Severity
-from lidaraudit.results.repair import RetileResult
+from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.results.scan import ScanResult
@@ -51,6 +51,7 @@ class Audit:
     replay: ReplayResult | None = None
     risk: RiskResult | None = None
     reproduction: Reproduction | None = None
+    repair: FixResult | None = None
     retiling: RetileResult | None = None
     ignored: tuple[Finding, ...] = ()
     """Set aside by per-path ignores."""

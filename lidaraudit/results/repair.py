@@ -1,10 +1,60 @@
 """What `fix` and `retile` wrote."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from lidaraudit.results.risk import Chance
+
 Rejection = Literal["", "too-small", "islands", "unreadable"]
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What one training cloud lost."""
+
+    path: Path
+    """Of the original."""
+    superpoints: int
+    voxels: int
+    points: int
+    """Of the raw tile. Voxels stand in where the cloud has neither labels nor links to its points."""
+    points_before: int
+    by_class: Mapping[str, int]
+    """Points by training id, or "void"."""
+    nodes: tuple[int, ...]
+    """The superpoints, as rows of the original's level 1."""
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """A cloud that pruning cannot save."""
+
+    path: Path
+    id: str
+    split: str
+    share: float
+    """Of the risk that is left."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class FixResult:
+    out: Path | None
+    """None for a dry run."""
+    dataset: Path | None
+    """The copy, at or below `out`."""
+    data_dir: Path | None
+    """For SPT. None when the clouds were not in a dataset tree."""
+    pruned: tuple[Pruned, ...]
+    kept_share: float
+    """Of the training clouds' voxels."""
+    dropped_level: int | None
+    excluded: tuple[Exclusion, ...]
+    risk_before: Chance
+    """Of a crash over the whole run."""
+    risk_after: Chance
 
 
 @dataclass(frozen=True)

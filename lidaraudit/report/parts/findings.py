@@ -12,7 +12,7 @@ SHOWN_PER_CHECK = 3
 
 
 def describe(audit: Audit) -> Part:
-    if not (audit.scan or audit.replay or audit.retiling or audit.findings):
+    if not (audit.scan or audit.replay or audit.repair or audit.retiling or audit.findings):
         return Part()
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in audit.findings:

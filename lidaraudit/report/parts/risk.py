@@ -47,7 +47,7 @@ def _share(chance: float, rounding: str | None = None) -> str:
     return ">99%" if 0.99 < chance < 1 else f"{_figure(100 * chance, rounding)}%"
 
 
-def _with_interval(chance: Chance, *, shares: bool = False) -> str:
+def with_interval(chance: Chance, *, shares: bool = False) -> str:
     show = _share if shares else _figure
     high = show(chance.high, ROUND_CEILING)
     if not chance.seen:
@@ -58,7 +58,7 @@ def _with_interval(chance: Chance, *, shares: bool = False) -> str:
 
 def _verdict(risk: RiskResult, *, brief: bool) -> Iterator[str]:
     limit = f"the limit of {100 * risk.max_risk:g}%"
-    chance = f"The chance of a crash in {counted(risk.epochs, 'epoch')} is {_with_interval(risk.per_run, shares=True)}"
+    chance = f"The chance of a crash in {counted(risk.epochs, 'epoch')} is {with_interval(risk.per_run, shares=True)}"
     if risk.verdict == "undecided":
         yield f"{chance}. Could not decide whether it is above {limit}; a higher --effort may."
     else:
@@ -72,13 +72,13 @@ def _verdict(risk: RiskResult, *, brief: bool) -> Iterator[str]:
 def _figures(risk: RiskResult) -> Iterator[tuple[str, str]]:
     epoch, median = risk.per_epoch, risk.median_epoch or 0
     often = f", {how_often(epoch.estimate, 'epoch')}" if epoch.seen else "; no trial crashed"
-    yield "Per epoch", _with_interval(epoch) + often
-    yield "Per run", f"{_with_interval(risk.per_run, shares=True)} over {counted(risk.epochs, 'epoch')}"
+    yield "Per epoch", with_interval(epoch) + often
+    yield "Per run", f"{with_interval(risk.per_run, shares=True)} over {counted(risk.epochs, 'epoch')}"
     if epoch.seen:
         yield "First crash", f"by epoch {rounded(median)} in half of all runs"
     elif median > risk.epochs:
         yield "First crash", "after the run's end, in most runs"
-    yield "Silent", f"{_with_interval(risk.silent)} batches an epoch lose a level's edges and raise nothing"
+    yield "Silent", f"{with_interval(risk.silent)} batches an epoch lose a level's edges and raise nothing"
     batches = f"{counted(risk.training_clouds, 'training cloud')} in batches of {risk.batch_size}"
     yield "Batches", f"{batches}; the last batch holds {risk.last_batch}"
     bound = f" and a calculated bound of {_figure(risk.calculated, ROUND_CEILING)} an epoch" if risk.calculated else ""
@@ -99,7 +99,7 @@ def _sources(risk: RiskResult) -> Iterator[Block]:
 
 def _remedies(risk: RiskResult) -> Iterator[Block]:
     for number, remedy in enumerate(risk.remedies, 1):
-        after = _with_interval(remedy.per_run, shares=True)
+        after = with_interval(remedy.per_run, shares=True)
         heading = f"{number}. {remedy.summary} ({_KINDS[remedy.kind]}), which leaves a risk of {after}"
         is_typed = remedy.kind == "override" or remedy.change.startswith("lidaraudit ")
         yield Command(heading, shlex.split(remedy.change)) if is_typed else Note(f"{heading}:", remedy.change)

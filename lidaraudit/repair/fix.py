@@ -1,0 +1,96 @@
+"""Measure a dataset's risk, choose what to take out, and measure it again."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from lidaraudit.config.training import TrainingConfig
+from lidaraudit.dataset.files import Dataset
+from lidaraudit.errors import AuditError
+from lidaraudit.progress import Progress
+from lidaraudit.repair.choose import Choice, choose_pruning
+from lidaraudit.repair.search import DIFFUSE
+from lidaraudit.replay.options import ReplayOptions
+from lidaraudit.replay.run import planned_epochs
+from lidaraudit.replay.stage import prepare_stages
+from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.results.repair import Exclusion
+from lidaraudit.results.risk import Chance, RiskResult
+from lidaraudit.risk.forecast import forecast
+from lidaraudit.risk.options import RiskOptions
+from lidaraudit.risk.variants import Variants
+
+
+@dataclass(frozen=True)
+class Repairs:
+    removed: Mapping[Path, np.ndarray]
+    top: int | None
+    """The highest level to keep, when some are dropped."""
+    before: RiskResult
+    after: RiskResult
+    excluded: tuple[Exclusion, ...]
+    voxels: int
+    """In the training clouds, before pruning."""
+    store: SkeletonStore
+
+
+def plan_repairs(
+    dataset: Dataset,
+    config: TrainingConfig,
+    options: ReplayOptions,
+    risk: RiskOptions,
+    drop_level: int | None,
+    progress: Progress,
+) -> Repairs:
+    if drop_level and config.model_levels and drop_level <= config.model_levels:
+        raise AuditError(
+            f"--drop-level {drop_level} would remove a level that the model uses: {config.source} goes up to level "
+            f"{config.model_levels}."
+        )
+    epochs, top = planned_epochs(config, options), drop_level and drop_level - 1
+    with SkeletonStore(dataset, config, options) as store:
+        stages = prepare_stages(store, config, options, progress)
+        if "train" not in stages.by_split:
+            causes = [f"{finding.path}: {finding.message}" for finding in stages.findings[:1]]
+            raise AuditError(" ".join(["There is nothing to fix: no training cloud is usable.", *causes]))
+        skeletons, variants = stages.by_split["train"].engine.skeletons, Variants(store, stages)
+        if top and top >= skeletons.top:
+            raise AuditError(
+                f"--drop-level {drop_level} would remove nothing: the clouds end at level {skeletons.top}."
+            )
+        before = start = _whole(forecast(stages, epochs, risk, progress, mapped=False))
+        if top:
+            start = _whole(forecast(variants.up_to_level(top), epochs, risk, progress, mapped=False))
+        choice = choose_pruning(variants, start, risk, progress, top)
+        after = _whole(forecast(choice.stages, epochs, risk, progress, mapped=False)) if choice.removed else start
+    after = replace(after, findings=before.findings, not_checked=before.not_checked)
+    voxels = sum(summary.nodes[0] for summary in skeletons.summaries)
+    return Repairs(choice.removed, top, before, after, tuple(_exclusions(dataset, after, choice)), voxels, store)
+
+
+def _whole(result: RiskResult) -> RiskResult:
+    """A forecast that Ctrl-C cut short is no ground for a repair."""
+    if result.interrupted:
+        raise KeyboardInterrupt
+    return result
+
+
+def _exclusions(dataset: Dataset, after: RiskResult, choice: Choice) -> Iterator[Exclusion]:
+    """The worst clouds, until those that are left would be within the limit."""
+    ids = {cloud.path: cloud.id for cloud in dataset.clouds}
+    rate = after.per_epoch.estimate or after.per_run.estimate
+    limit = Chance(after.max_risk).repeated(1 / after.epochs).estimate if after.per_epoch.seen else after.max_risk
+    left = 1.0 if after.verdict == "above" else 0.0
+    for cloud in after.clouds:
+        if left * rate <= limit:
+            return
+        left -= cloud.share
+        if cloud.split != "train":
+            reason = f"it fails in the {cloud.split} chain, and validation and test points are never dropped"
+        elif cloud.path in choice.removed:
+            reason = "it still fails too often after pruning"
+        else:
+            reason = choice.unsaved.get(cloud.path, DIFFUSE)
+        yield Exclusion(cloud.path, ids[cloud.path], cloud.split, cloud.share, reason)
