@@ -1,10 +1,13 @@
 PYTHON ?= python3
 # Installed first, so that it can be pinned or given an index: make test TORCH='torch==2.2.0'
 TORCH ?= torch>=2.2
+PYTHON_3_10 ?= python3.10
+PYTHON_3_8 ?= python3.8
+SPT_PACKAGES := torch==2.2.0 pytorch-lightning==2.2.5
 BIN := .venv/bin
 SAMPLE := sample_data --config sample_data/config.yaml
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-oldest test-guard lint bench
 
 install: .venv/installed
 
@@ -21,6 +24,18 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# The versions that SPT installs, which lidaraudit must work beside without upgrading them.
+test-oldest:
+	$(PYTHON_3_10) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $(SPT_PACKAGES) torch_geometric==2.3.0 numpy==1.26.4 '.[dev]'
+	.venv-oldest/bin/pytest tests/chain tests/replay
+
+# The guard alone, with no lidaraudit installed.
+test-guard:
+	$(PYTHON_3_8) -m venv .venv-guard
+	.venv-guard/bin/pip install --quiet $(SPT_PACKAGES) 'numpy<2' numba h5py hydra-core pytest
+	.venv-guard/bin/python -m pytest --noconftest tests/guard
 
 lint: install
 	$(BIN)/ruff check .

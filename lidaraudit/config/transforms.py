@@ -71,4 +71,6 @@ def _nearest(name: str, known: Collection[str]) -> str:
 
 
 def _declare(name: str) -> str:
-    return f" If it is your own, and neither selects nor moves nodes, pass --harmless {name}."
+    return (
+        f" If it is your own, replay it with --spt or, if it neither selects nor moves nodes, pass --harmless {name}."
+    )

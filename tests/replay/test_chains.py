@@ -29,7 +29,7 @@ CROP = stock_chain()[1]
     ],
 )
 def test_a_step_with_no_model_stops_the_run_unless_it_is_harmless(first, name, cause):
-    with pytest.raises(AuditError, match=cause):
+    with pytest.raises(AuditError, match=f"{cause}.*--spt.*--harmless"):
         replayed(TOWN, [first, *stock_chain()])
     result = replayed(TOWN, [first, *stock_chain()], harmless=[name])
     assert result.train.batches == 10
