@@ -27,15 +27,16 @@ class Weights:
 
     def order(self, batches: Batches, level: int, key: Tensor) -> Tensor:
         """From each row's uniform key, one that sorts the rows as SPT would draw them."""
-        if not self.kinds:
-            return key
+        return draws.race(key, self.of(batches, level)) if self.kinds else key
+
+    def of(self, batches: Batches, level: int) -> Tensor:
         starts, batch = batches.row_bounds(level), batches.batch_of(level)
-        weight = torch.ones_like(key, dtype=torch.float64)
+        weight = torch.ones_like(batch, dtype=torch.float64)
         for wanted, scores in ((self.by_size, _size_scores), (self.by_class, _class_scores)):
             if wanted:
                 score = scores(batches, level)
                 weight += score.double().div_(pick(run_sums(score, starts).clamp_(min=1).double(), batch))
-        return draws.race(key, weight)
+        return weight
 
 
 def size_score(size: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lidaraudit.chain.crops import RadiusCrop
 from lidaraudit.progress import Progress
 from lidaraudit.replay.stage import Stage
 from lidaraudit.risk.cells import Cells, Surveyor
@@ -29,6 +30,7 @@ class _Kind:
     """What is known about the crops of one kind of batch."""
 
     deal: Deal
+    thinning: Thinning
     slots: np.ndarray
     factor: float
     power: float
@@ -62,19 +64,23 @@ class _Kind:
 
     def strata(self, cells: Cells) -> list[Stratum]:
         sparse, *covering = (bound for bound, _ in self.terms(cells))
-        if not self.steerable:
+        if not self.steerable or sparse + sum(covering) >= self.deal.per_epoch:
             return [Stratum(self.deal, sparse + sum(covering))]
         elsewhere = cells["covers"] & (self.cover == "any")
         return [
-            Sparse(self.deal, sparse, cells, self.danger(cells), elsewhere, self.slots, self.factor),
+            Sparse(self.deal, sparse, cells, self.danger(cells), elsewhere, self.slots, self.thinning),
             *(Covering(self.deal, bound, cells, self.slots) for bound in covering),
         ]
 
 
 def _kind_of(deal: Deal, thinning: Thinning, stage: Stage) -> _Kind | None:
     """None when the draw of centres may itself go wrong, or nothing says that SPT 3 gets its links back."""
-    crop, k, width = thinning.crop, thinning.crop.draw.k, deal.width
+    crop, width = thinning.crop, deal.width
     sizes = np.sort([summary.nodes[1] for summary in stage.engine.skeletons.summaries])
+    if not isinstance(crop, RadiusCrop):
+        whole = _Kind(deal, thinning, np.arange(width), thinning.factor, 1, "none", steerable=False)
+        return whole if crop is None or sizes[0] >= crop.draw.k else None
+    k = crop.draw.k
     pooled = not crop.draw.per_cloud and width > 1  # no worse than all k from the batch's worst cloud
     slots = np.zeros(k, np.int64) if pooled else np.minimum(np.arange(k) // max(k // width, 1), width - 1)
     most = np.bincount(slots).max()
@@ -89,8 +95,8 @@ def _kind_of(deal: Deal, thinning: Thinning, stage: Stage) -> _Kind | None:
                 return None
             cover = "all"
     steerable = not pooled and not crop.draw.weights.kinds and redraw_factor(sizes[0], slots) <= _MOST_REDRAW_FACTOR
-    factor = thinning.factor * (width if pooled else 1)
-    return _Kind(deal, slots, factor, 1 if crop.disjoint else 1 / most, cover, bool(steerable))
+    factor = thinning.factor * math.exp(crop.draw.weights.kinds) * (width if pooled else 1)
+    return _Kind(deal, thinning, slots, factor, 1 if crop.disjoint else 1 / most, cover, bool(steerable))
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,8 @@ class Survey:
 def survey(stage: Stage, needed: float, effort: float, progress: Progress) -> Survey:
     """`needed` is the bound on the failures per epoch that would satisfy the caller."""
     thinning, rules = thinning_of(stage), stage.engine.chain.setting.rules
-    pooled = thinning is not None and not thinning.crop.draw.per_cloud
-    deals = deals_of(stage.schedule, any_order=rules.shuffles_clouds or pooled)
+    pooled = thinning and thinning.crop and not thinning.crop.draw.per_cloud
+    deals = deals_of(stage.schedule, any_order=bool(rules.shuffles_clouds or pooled))
     found = [(deal, thinning and _kind_of(deal, thinning, stage)) for deal in deals]
     plain, kinds = [Stratum(deal, math.inf) for deal, kind in found if not kind], [kind for _, kind in found if kind]
     if not thinning or not kinds:

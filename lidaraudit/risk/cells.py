@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,21 +10,25 @@ import torch
 from torch import Tensor
 
 from lidaraudit.chain.batches import Batches, Centres, Trials
-from lidaraudit.chain.crops import Searches
+from lidaraudit.chain.centres import CentreDraw
+from lidaraudit.chain.crops import RadiusCrop, Searches
 from lidaraudit.chain.ragged import Workspace, arange, bounds, pick
 from lidaraudit.chain.skeletons import Ball
+from lidaraudit.chain.weights import Weights
 from lidaraudit.formats.cloud import ranges
 from lidaraudit.formats.skeleton import BLOCK
 from lidaraudit.replay.engine import Engine
 from lidaraudit.risk.thinning import Thinning
-from lidaraudit.risk.witnesses import edgeless_chance
+from lidaraudit.risk.witnesses import LEAST, testimony
 
 _FIRST_SIZE = 1024  # centres in a cell before any is split
 _PIECES = 4
 _FIRST_TOP_NODES = 16  # aimed at in a cell's first patch
+_LEAST_PATCH = 0.1
 _GROWTH = 1.6
 _MARGIN = 1e-3  # of the radius, against rounding in float32
 _CELL_WORK = 20
+_WHOLE_CLOUD = RadiusCrop(CentreDraw(1, 1, Weights(), per_cloud=True), True, math.inf, nearest=None, cylindrical=True)
 
 _CELL = np.dtype(
     [
@@ -41,7 +46,7 @@ _CELL = np.dtype(
 
 @dataclass(frozen=True)
 class Cells:
-    """Sorted by cloud and then by node. Every level-1 node is in exactly one."""
+    """Sorted by cloud and then by node. Where there is a crop, every level-1 node is in exactly one."""
 
     table: np.ndarray
 
@@ -60,7 +65,8 @@ class Cells:
 class Surveyor:
     def __init__(self, engine: Engine, thinning: Thinning, *, minds_cover: bool) -> None:
         self._engine, self._thinning, self._minds_cover = engine, thinning, minds_cover
-        self._crop = replace(thinning.crop, disjoint=True)
+        self._cropped = isinstance(thinning.crop, RadiusCrop)
+        self._crop = replace(thinning.crop, disjoint=True) if isinstance(thinning.crop, RadiusCrop) else _WHOLE_CLOUD
         self._radius = min(self._crop.radius, 1e18)
         self._pacer = engine.pacer()
         self.work = 0
@@ -71,7 +77,9 @@ class Surveyor:
         whole = np.zeros(len(summaries), _CELL)
         whole["cloud"], whole["count"] = np.arange(len(whole)), [summary.nodes[1] for summary in summaries]
         patch = np.sqrt([_FIRST_TOP_NODES * summary.area / (np.pi * summary.nodes[-1]) for summary in summaries])
-        whole["patch"], whole["danger"], whole["covers"] = patch.clip(self._radius / 64), 1, self._minds_cover
+        whole["patch"], whole["danger"], whole["covers"] = patch.clip(_LEAST_PATCH), 1, self._minds_cover
+        if not self._cropped:  # one cell stands for the cloud
+            whole["first"], whole["count"] = whole["count"] // 2, 1
         return Cells(_split(whole, np.full(len(whole), _FIRST_SIZE * _PIECES)))
 
     def refined(self, cells: Cells, chosen: np.ndarray) -> Cells:
@@ -103,7 +111,8 @@ class Surveyor:
         shared = self._radius - spread  # what lies this near the middle is in every crop of the cell
         inner = self._within_nearest(batches, replace(exact, centre=middle), patch.minimum(shared), spread)
         inside = self._rows(batches, centres, Ball(middle, _squared(inner).minimum(exact.squared_radius), exact.axes))
-        danger = edgeless_chance(inside, self._thinning.keeps)
+        found = testimony(inside, self._thinning.keeps)
+        danger = torch.stack([found.best(level)[0] for level in inside.levels]).amax(0).clamp(min=LEAST)
         danger = danger.maximum(self._thinning.per_top_node ** inside.counts(batches.setting.top).double())
         work = _CELL_WORK + count // 8 + inside.counts(1)
         if covers.any():
@@ -112,7 +121,7 @@ class Surveyor:
             work += cost
         cells["danger"] = np.minimum(cells["danger"], danger.cpu().numpy())
         cells["covers"], cells["work"] = covers.cpu().numpy(), work.cpu().numpy()
-        cells["cramped"] = ((patch < shared) & (inner > 0)).cpu().numpy()
+        cells["cramped"] = ((patch < shared) & (inner > 0) & (inside.counts(1) < batches.counts(1))).cpu().numpy()
         return cells
 
     def _within_nearest(self, batches: Batches, ball: Ball, radius: Tensor, spread: Tensor) -> Tensor:

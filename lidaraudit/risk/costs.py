@@ -7,6 +7,7 @@ from lidaraudit.replay.stage import Stage
 
 _BATCH = 100
 _NODES_PER_SQUARED_HOP = 20
+_STEERING = 5  # times the work of a plain trial
 
 
 class Costs:
@@ -28,6 +29,10 @@ class Costs:
         """A row per batch."""
         crops = self._crops / (1 if self._across else clouds.shape[1])
         return int(_BATCH * len(clouds) + self._whole[clouds].sum() + crops * self._cropped[clouds].sum())
+
+    @staticmethod
+    def of_steered(batches: int, nodes: int) -> int:
+        return _STEERING * (_BATCH * batches + nodes)
 
     def typical(self, width: int) -> float:
         return self.of(np.repeat(np.arange(len(self._whole))[:, None], width, 1)) / len(self._whole)

@@ -18,7 +18,8 @@ from lidaraudit.risk.bound import NEGLIGIBLE, Survey, survey
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import run_batches
 from lidaraudit.risk.options import RiskOptions
-from lidaraudit.risk.samples import Hit, Sample, interval
+from lidaraudit.risk.samples import Sample, interval
+from lidaraudit.risk.strata import Hit
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
@@ -113,8 +114,7 @@ class Estimator:
         failures = run_batches(engine, np.random.default_rng(self._seed), clouds, None)
         if failures and not in_order:  # clouds that each pass alone pass together, but others may save one that fails
             return False
-        members = ((each.failure, clouds[each.trial]) for each in failures)
-        self.estimate.certain = [Hit(failure, 1.0, tuple(row[row >= 0].tolist())) for failure, row in members]
+        self.estimate.certain = [Hit.of(each, 1, clouds) for each in failures]
         return True
 
     def _undecided(self) -> bool:

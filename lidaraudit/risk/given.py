@@ -9,6 +9,7 @@ from torch import Tensor
 from lidaraudit.chain.batches import Batches, Centres, Trials
 from lidaraudit.chain.centres import CentreDraw
 from lidaraudit.chain.crops import Crop
+from lidaraudit.chain.plan import Chain
 from lidaraudit.chain.ragged import find, pick
 from lidaraudit.chain.weights import Weights
 from lidaraudit.replay.engine import Engine, Failed
@@ -37,14 +38,25 @@ class _GivenDraw(CentreDraw):
         return batches, self.at(batches, place.view(-1))
 
 
+def new_trials(random: np.random.Generator, clouds: np.ndarray) -> Trials:
+    return Trials(torch.tensor(clouds), torch.from_numpy(np.sort(random.integers(2**63, size=len(clouds)))))
+
+
+def centred(engine: Engine, trials: Trials, chosen: Chosen) -> Chain:
+    """The engine's chain, for those trials alone."""
+    chain, device = engine.chain, engine.skeletons.device
+    at, crop = next((at, action) for at, action in chain.actions() if isinstance(action, Crop))
+    tables = (each.to(device) for each in (trials.streams, torch.tensor(chosen.slots), torch.tensor(chosen.nodes)))
+    draw = _GivenDraw(crop.draw.level, len(chosen.slots), Weights(), crop.draw.per_cloud, *tables)
+    step = replace(chain.steps[at], actions=(replace(crop, draw=draw),))
+    return replace(chain, steps=(*chain.steps[:at], step, *chain.steps[at + 1 :]))
+
+
 def run_batches(engine: Engine, random: np.random.Generator, clouds: np.ndarray, chosen: Chosen | None) -> list[Failed]:
-    streams = torch.from_numpy(np.sort(random.integers(2**63, size=len(clouds))))
-    if chosen:
-        chain, device = engine.chain, engine.skeletons.device
-        at, crop = next((at, action) for at, action in chain.actions() if isinstance(action, Crop))
-        tables = (each.to(device) for each in (streams, torch.tensor(chosen.slots), torch.tensor(chosen.nodes)))
-        draw = _GivenDraw(crop.draw.level, len(chosen.slots), Weights(), crop.draw.per_cloud, *tables)
-        step = replace(chain.steps[at], actions=(replace(crop, draw=draw),))
-        chain = replace(chain, steps=(*chain.steps[:at], step, *chain.steps[at + 1 :]))
-        engine = Engine(chain, engine.skeletons, engine.budget)
-    return engine.failures(Trials(torch.tensor(clouds), streams))
+    trials = new_trials(random, clouds)
+    return failures_of(centred(engine, trials, chosen), engine, trials) if chosen else engine.failures(trials)
+
+
+def failures_of(chain: Chain, engine: Engine, trials: Trials) -> list[Failed]:
+    """With `chain` in place of the engine's own."""
+    return Engine(chain, engine.skeletons, engine.budget).failures(trials)

@@ -5,21 +5,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lidaraudit.replay.engine import Engine, Failed
+from lidaraudit.results.replay import Failure
 from lidaraudit.risk.cells import Cells
+from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.deals import Deal
-from lidaraudit.risk.given import Chosen
+from lidaraudit.risk.given import Chosen, centred, failures_of, new_trials, run_batches
+from lidaraudit.risk.steering import Ledger, steered
+from lidaraudit.risk.thinning import Thinning
 
 
 @dataclass(frozen=True)
-class Tries:
-    """The tries that gave a batch. The others count as not failing."""
+class Hit:
+    failure: Failure
+    weight: float
+    """What it adds to the failures per epoch, before dividing by the tries."""
+    clouds: tuple[int, ...]
+    """The cloud of each crop or, with no crop, of each slot."""
 
-    clouds: np.ndarray
-    weight: np.ndarray
-    """What its failure would add to the failures per epoch, before dividing by the tries."""
-    ceiling: np.ndarray
-    """Its calculated chance of failing is at most this."""
-    chosen: Chosen | None = None
+    @staticmethod
+    def of(failed: Failed, weight: float, clouds: np.ndarray) -> "Hit":
+        batch = clouds[failed.trial]
+        blamed = batch[[centre.cloud for centre in failed.centres]] if failed.centres else batch[batch >= 0]
+        return Hit(failed.failure, float(weight), tuple(blamed.tolist()))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of some tries. Those that gave no batch count as not failing."""
+
+    batches: int
+    work: int
+    hits: list[Hit]
+    heaviest: float
+    """The most that a failure could have weighed."""
 
 
 @dataclass(frozen=True)
@@ -30,13 +49,10 @@ class Stratum:
     bound: float
     """On its failures per epoch, by calculation."""
 
-    def draw(self, random: np.random.Generator, count: int) -> Tries:
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
         clouds = self.deal.draw(random, count, np.zeros(len(self.deal.schedule.sizes)), 0)
-        return Tries(clouds, np.full(len(clouds), float(self.deal.per_epoch)), np.ones(len(clouds)))
-
-    def heaviest(self, cut: np.ndarray) -> np.ndarray:
-        """The most that any try can add, if one that weighs more than `cut` counts as its ceiling."""
-        return np.full(len(cut), float(self.deal.per_epoch))
+        hits = [Hit.of(each, self.deal.per_epoch, clouds) for each in run_batches(engine, random, clouds, None)]
+        return Outcome(len(clouds), costs.of(clouds), hits, self.deal.per_epoch)
 
 
 class _Centres:
@@ -67,37 +83,37 @@ def _all_differ(slots: np.ndarray, nodes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Sparse(Stratum):
-    """Clouds and centres drawn in proportion to the root of their danger, which gives the least variance."""
+    """Clouds and centres drawn in proportion to their danger, and then draws that are bent towards failure."""
 
     cells: Cells
     danger: np.ndarray
     elsewhere: np.ndarray
     """The cells whose batches belong to `Covering`."""
     slots: np.ndarray
-    factor: float
+    thinning: Thinning
 
-    def _plan(self) -> tuple[_Centres, np.ndarray, int, float]:
-        centres, owed = _Centres(self.cells, np.sqrt(self.danger)), np.bincount(self.slots)
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
+        centres, owed = _Centres(self.cells, self.danger), np.bincount(self.slots)
         score = np.log(centres.means) * owed[0]
-        return centres, score, len(owed), math.log(self.deal.per_epoch) + self.deal.log_mean(score, len(owed))
-
-    def draw(self, random: np.random.Generator, count: int) -> Tries:
-        centres, score, steered, scale = self._plan()
-        clouds = self.deal.draw(random, count, score, steered)
+        clouds = self.deal.draw(random, count, score, len(owed))
         cell, nodes = centres.draw(random, clouds[:, self.slots])
         kept = _all_differ(self.slots, nodes) & ~self.elsewhere[cell].any(1)
-        clouds, nodes, danger = clouds[kept], nodes[kept], np.log(self.danger[cell[kept]]).sum(1)
-        cloud = clouds[:, self.slots]
-        ratio = np.log(centres.means[cloud]).sum(1) - score[clouds[:, :steered]].sum(1) - danger / 2
-        weight = np.exp(scale + ratio) * redraw_factor(centres.sizes[cloud], self.slots)
-        return Tries(clouds, weight, np.minimum(self.factor * np.exp(danger), 1), Chosen(self.slots, nodes))
-
-    def heaviest(self, cut: np.ndarray) -> np.ndarray:
-        centres, _, steered, scale = self._plan()
-        extra = len(self.slots) - steered * np.bincount(self.slots)[0]
-        # A weight is at most `most` over the root of the batch's danger, so heavy tries have low ceilings.
-        most = math.exp(scale) * centres.means.max() ** extra * redraw_factor(centres.sizes.min(), self.slots)
-        return np.maximum(cut, self.factor * most * (most / cut))
+        clouds, cell, cloud = clouds[kept], cell[kept], clouds[kept][:, self.slots]
+        ratio = np.log(centres.means[cloud] / self.danger[cell]).sum(1) - score[clouds[:, : len(owed)]].sum(1)
+        ratio += math.log(self.deal.per_epoch) + self.deal.log_mean(score, len(owed))
+        weight = np.exp(ratio) * redraw_factor(centres.sizes[cloud], self.slots)
+        trials = new_trials(random, clouds)
+        ledger = Ledger(trials.streams.to(engine.skeletons.device), self.thinning)
+        chain = steered(centred(engine, trials, Chosen(self.slots, nodes[kept])), self.thinning, ledger)
+        hits = [
+            Hit.of(each, weight[each.trial] * bend, clouds)
+            for each in failures_of(chain, engine, trials)
+            if (bend := ledger.weigh(each.trial, each.failure))
+        ]
+        # Whatever crops no try has met, their tries would weigh no more than the bound on average.
+        unmet = self.bound * redraw_factor(centres.sizes.min(), self.slots)
+        work = costs.of_steered(len(clouds), int(ledger.nodes.sum()))
+        return Outcome(len(clouds), work, hits, float((weight * ledger.most()).max(initial=unmet)))
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ class Covering(Stratum):
     cells: Cells
     slots: np.ndarray
 
-    def draw(self, random: np.random.Generator, count: int) -> Tries:
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
         covers, crops = self.cells["covers"], len(self.slots)
         among, anywhere = _Centres(self.cells, cover_scores(self.cells)), _Centres(self.cells, np.ones(len(covers)))
         clouds = self.deal.draw(random, count, np.log(among.means), 1)
@@ -117,11 +133,11 @@ class Covering(Stratum):
         kept = _all_differ(self.slots, nodes) & covers[cell].any(1)
         clouds = clouds[kept]
         weight = self.bound * redraw_factor(among.sizes[clouds], self.slots) / covers[cell[kept]].sum(1)
-        return Tries(clouds, weight, np.ones(len(clouds)), Chosen(self.slots, nodes[kept]))
-
-    def heaviest(self, cut: np.ndarray) -> np.ndarray:
-        fewest = np.bincount(self.cells["cloud"], self.cells["count"]).min()
-        return np.full(len(cut), self.bound * redraw_factor(fewest, self.slots))
+        failures = run_batches(engine, random, clouds, Chosen(self.slots, nodes[kept]))
+        hits = [Hit.of(each, weight[each.trial], clouds) for each in failures]
+        return Outcome(
+            len(clouds), costs.of(clouds), hits, self.bound * redraw_factor(among.sizes.min(), self.slots).item()
+        )
 
 
 def cover_scores(cells: Cells) -> np.ndarray:

@@ -1,13 +1,14 @@
 """A chain's draws of nodes, replaced by ones that drop each node independently, and what that costs a bound."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import betainc
 
-from lidaraudit.chain.actions import CapNodes, DropNodes
-from lidaraudit.chain.crops import RadiusCrop
+from lidaraudit.chain.actions import CapNodes, DropNodes, ShrinkSuperpoints
+from lidaraudit.chain.crops import Copies, Crop, RadiusCrop
 from lidaraudit.chain.shortcut import Outline, outline_of
 from lidaraudit.replay.stage import Stage
 from lidaraudit.risk.nodes import positions_of
@@ -17,34 +18,60 @@ _EXACT_DROPS = 4096
 
 
 @dataclass(frozen=True)
+class Draw:
+    step: int
+    action: DropNodes | CapNodes
+    kept: float
+    """The least share of its level that it keeps."""
+
+
+@dataclass(frozen=True)
 class Thinning:
     """A batch fails with a chance of at most `factor` times the product of its crops' dangers."""
 
-    crop: RadiusCrop
+    crop_step: int
+    crop: Crop | None
+    """Unless it is a `RadiusCrop`, every cloud stays whole."""
+    draws: tuple[Draw, ...]
+    """Those that can drop a node."""
     keeps: dict[int, float]
     """By level, a node's chance of passing every independent draw."""
-    factor: float
-    per_top_node: float
-    """A crop's danger is at least this to the power of its top-level nodes, since SPT 3 breaks on too few."""
+    independence: float
+    """SPT's draws are at most this much likelier to empty a level than the independent ones."""
+    top_nodes: int
+    """With fewer in its crops, SPT 3 may lose a link."""
+
+    @property
+    def _edgeless_factor(self) -> float:
+        return len(self.keeps) * self.independence
+
+    @property
+    def factor(self) -> float:
+        return self._edgeless_factor * (2 if self.top_nodes > 1 else 1)
+
+    @property
+    def per_top_node(self) -> float:
+        """A crop's danger is at least this to the power of its top-level nodes."""
+        return self._edgeless_factor ** (-1 / (self.top_nodes - 1)) if self.top_nodes > 1 else 0.0
 
 
 def thinning_of(stage: Stage) -> Thinning | None:
     """None when nothing can be proved about the chain."""
     outline, setting = outline_of(stage.engine.chain), stage.engine.chain.setting
-    if outline is None or not isinstance(outline.crop, RadiusCrop):
+    if outline is None:
         return None
-    keeps, factor = dict.fromkeys(range(1, setting.top + 1), 1.0), float(setting.top)
-    draws = _possible_draws(outline, outline.crop, stage)
-    for draw, kept in draws:
-        keeps[draw.level] *= kept
-        factor *= _cost_of_independence(draw.ratio, draw.weights.kinds) if isinstance(draw, DropNodes) else 2
-    factor *= math.exp(outline.crop.draw.weights.kinds)
-    needed = _top_nodes_needed([draw for draw, _ in draws], setting.top) if setting.rules.skips_unchanged_levels else 1
-    if needed is None:
-        return None
-    if needed == 1:
-        return Thinning(outline.crop, keeps, factor, 0.0)
-    return Thinning(outline.crop, keeps, 2 * factor, factor ** (-1 / (needed - 1)))
+    shrinks = any(isinstance(action, ShrinkSuperpoints) for _, action in outline.before)
+    if setting.rules.skips_unchanged_levels and shrinks and not isinstance(outline.crop, RadiusCrop):
+        return None  # nothing gives SPT 3 its links back
+    draws = tuple(_possible_draws(outline, stage))
+    keeps, independence = dict.fromkeys(range(1, setting.top + 1), 1.0), 1.0
+    for draw in draws:
+        keeps[draw.action.level] *= draw.kept
+        kinds = draw.action.weights.kinds if isinstance(draw.action, DropNodes) else 0
+        independence *= _cost_of_independence(1 - draw.kept, kinds)
+    actions = [draw.action for draw in draws]
+    needed = _top_nodes_needed(actions, setting.top) if setting.rules.skips_unchanged_levels else 1
+    return None if needed is None else Thinning(outline.crop_step, outline.crop, draws, keeps, independence, needed)
 
 
 def _cost_of_independence(ratio: float, kinds: int) -> float:
@@ -59,24 +86,29 @@ def _cost_of_independence(ratio: float, kinds: int) -> float:
     return 1 / max(float(least), math.exp(-kinds) / 2)
 
 
-def _possible_draws(outline: Outline, crop: RadiusCrop, stage: Stage) -> list[tuple[DropNodes | CapNodes, float]]:
-    """The draws that can drop a node, each with the least share that it keeps."""
-    skeletons = stage.engine.skeletons
-    across = stage.engine.chain.setting.rules.crops_across_clouds
-    parts = crop.draw.k * (min(stage.schedule.batch_size, stage.schedule.dealt) if across else 1)
-    each = {at: min(int(level.count.max()), crop.nearest or 2**62) for at, level in skeletons.levels.items()}
+def _most_nodes(outline: Outline, stage: Stage) -> dict[int, int]:
+    """At each level of any batch, after its crop."""
+    crop, skeletons = outline.crop, stage.engine.skeletons
+    width = min(stage.schedule.batch_size, stage.schedule.dealt)
+    each = {at: int(level.count.max()) for at, level in skeletons.levels.items()}
+    if not isinstance(crop, RadiusCrop):
+        return {at: count * width * (crop.draw.k if isinstance(crop, Copies) else 1) for at, count in each.items()}
+    parts = crop.draw.k * (width if stage.engine.chain.setting.rules.crops_across_clouds else 1)
+    each = {at: min(count, crop.nearest or count) for at, count in each.items()}
     if any(isinstance(draw, CapNodes) and draw.cap < parts * each[draw.level] for _, draw in outline.thinnings):
         densest = max(_most_within(positions_of(skeletons, 1, cloud), crop.radius) for cloud in range(len(stage.paths)))
         each = {at: min(count, densest) for at, count in each.items()}
-    most = {at: parts * count for at, count in each.items()}
-    draws: list[tuple[DropNodes | CapNodes, float]] = []
-    for _, draw in outline.thinnings:
+    return {at: parts * count for at, count in each.items()}
+
+
+def _possible_draws(outline: Outline, stage: Stage) -> Iterator[Draw]:
+    most = _most_nodes(outline, stage)
+    for step, draw in outline.thinnings:
         nodes = most[draw.level]
         left = nodes - int(nodes * draw.ratio) if isinstance(draw, DropNodes) else min(nodes, draw.cap)
         if isinstance(draw, DropNodes) or left < nodes:
-            draws.append((draw, 1 - draw.ratio if isinstance(draw, DropNodes) else left / nodes))
+            yield Draw(step, draw, 1 - draw.ratio if isinstance(draw, DropNodes) else left / nodes)
         most = {at: min(count, left) if at >= draw.level else count for at, count in most.items()}
-    return draws
 
 
 def _most_within(positions: np.ndarray, radius: float) -> int:
