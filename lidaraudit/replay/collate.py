@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from lidaraudit.checks.facts import Outline
 from lidaraudit.checks.measure_cloud import outline
 from lidaraudit.checks.outline import Difference, differences
@@ -44,12 +46,18 @@ def _soundness(cloud: Outline) -> int:
 
 
 def joinable(clouds: Sequence[Cloud], unlike: Sequence[Mismatch]) -> list[Cloud]:
-    """The clouds without the keys that differ, and without empty edge lists at levels where others have edges."""
-    trimmed = [replace(cloud, levels={at: dict(keys) for at, keys in cloud.levels.items()}) for cloud in clouds]
+    """The clouds without the keys that differ. As in SPT, one that has no edges gets empty lists like the others'."""
+    alike = [replace(cloud, levels={at: dict(keys) for at, keys in cloud.levels.items()}) for cloud in clouds]
     for level in clouds[0].levels:
-        connected = [(edges := cloud.array(level, "edge_index")) is not None and edges.size > 0 for cloud in clouds]
-        kept = connected if any(connected) else [slot == 0 for slot in range(len(clouds))]
-        for cloud, keeps_edges in zip(trimmed, kept, strict=True):
-            for key in (*(each.key for each in unlike if each.level == level), *(() if keeps_edges else _EDGE_KEYS)):
-                cloud.levels[level].pop(key, None)
-    return trimmed
+        counts = [-1 if (edges := cloud.array(level, "edge_index")) is None else edges.size for cloud in clouds]
+        model = clouds[counts.index(max(counts))]
+        for cloud, count in zip(alike, counts, strict=True):
+            keys = cloud.levels[level]
+            if count <= 0 <= max(counts):
+                keys["edge_index"] = np.zeros((2, 0), np.int64)
+                keys.pop("edge_attr", None)
+                if (features := model.array(level, "edge_attr")) is not None:
+                    keys["edge_attr"] = np.atleast_1d(features)[:0]
+            for key in (each.key for each in unlike if each.level == level):
+                keys.pop(key, None)
+    return alike

@@ -11,7 +11,7 @@ from torch import Tensor
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.trace import Trace
 from lidaraudit.chain.values.batch import Coin, RealBatch, load_levels
-from lidaraudit.chain.values.run import BATCHING, Breakage, is_out_of_memory, run_chain
+from lidaraudit.chain.values.run import BATCHING, Breakage, is_out_of_memory, run_chain, worded
 from lidaraudit.checks.wording import place_of
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.errors import AuditError
@@ -32,6 +32,8 @@ class Ran:
 
     breakage: Breakage | None
     coins: dict[Coin, bool] = field(default_factory=dict)
+    only: int | None = None
+    """The one cloud that was run, when it stood in for its batch."""
 
 
 @dataclass
@@ -86,6 +88,11 @@ class FullRun:
         """None when it could not be run. `findings` or `not_checked` then says why."""
         return self._run(self.gather(trial))
 
+    def release(self) -> None:
+        """Let go of the clouds."""
+        self._shelf.room = 0
+        self._shelf.tidy()
+
     def gather(self, trial: Trials) -> Gathered:
         members = [cloud for cloud in trial.clouds[0].tolist() if cloud >= 0]
         gathered = Gathered(trial, [self.paths[cloud] for cloud in members])
@@ -104,7 +111,10 @@ class FullRun:
         if not gathered.breakage:
             trace = Trace.of(self.engine.chain, self.engine.states(trial))
             chosen, clouds = choices(trace.settled), joinable(clouds, gathered.unlike)
-            gathered.sample = concatenate([take(clouds[choice.slot], choice) for choice in chosen]), chosen, trace
+            try:
+                gathered.sample = concatenate([take(clouds[choice.slot], choice) for choice in chosen]), chosen, trace
+            except (IndexError, ValueError) as error:  # keys that nothing checks, such as a graph on the voxels
+                gathered.breakage = Breakage(Failure("broken", None, "", worded(error), BATCHING))
         return gathered
 
     def real_batch(self, cloud: Cloud, chosen: Sequence[Choice], trial: Trials) -> RealBatch:

@@ -60,7 +60,7 @@ def replay_dataset(
     train, stage = talliers.pop("train", Tallier((), ())), stages.by_split.get("train")
     return ReplayResult(
         seed=options.seed,
-        device=str(stages.device),
+        device=" and ".join(sorted({name for run in runs.values() for name in run.devices})) or str(stages.device),
         generation=next((each.engine.chain.setting.rules.generation for each in stages.by_split.values()), 0),
         batching=options.batching,
         batch_size=config.batch_size,

@@ -17,7 +17,7 @@ from lidaraudit.replay.stage import Stage
 from lidaraudit.results.replay import BatchSizes, Spread
 
 MOST_BATCHES = 256
-ENOUGH_ROWS = 3_000_000
+ENOUGH_ROWS = 6_000_000
 """Of superpoints and edges in all. With this many the sample ends sooner, which keeps it cheap for large batches."""
 
 _FIRST_ROUND = 16

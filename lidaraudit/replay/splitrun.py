@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,10 +13,12 @@ import torch
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import Workspace
 from lidaraudit.chain.trace import selecting_steps
+from lidaraudit.cluster.batches import cluster_chunks
 from lidaraudit.findings import Finding
 from lidaraudit.progress import Progress
 from lidaraudit.replay.budget import PointBudget
-from lidaraudit.replay.engine import Engine, Failed, centres_of
+from lidaraudit.replay.chunks import Chunk, Cutter
+from lidaraudit.replay.engine import Failed, centres_of
 from lidaraudit.replay.sizes import state_after
 from lidaraudit.replay.stage import Stage, Stages
 from lidaraudit.replay.tally import FailedBatch, Tallier
@@ -25,10 +27,6 @@ from lidaraudit.results.replay import Centre
 if TYPE_CHECKING:
     from lidaraudit.replay.full import FullRun, Ran
 
-FIRST_CHUNK = 64
-"""The spot check chooses among these batches, so this must not depend on the machine's speed."""
-
-_PLANNED_AT_ONCE = 1 << 16
 _SECONDS_PER_CHUNK = 0.5  # between updates of the progress bar
 
 
@@ -38,10 +36,12 @@ class SplitRun:
     def __init__(self, stages: Stages, stage: Stage, epochs: int, progress: Progress) -> None:
         self.stage, self.tallier = stage, Tallier(stage.paths, stage.schedule.sizes)
         self.full_batches = 0
+        self.devices: set[str] = set()
         self._config, self._options, self._epochs, self._progress = stages.config, stages.options, epochs, progress
         limit = self._options.max_batch_points
         self._budget = PointBudget(stage, limit) if limit else None
-        self._failed_in_full, self._stopped, self._began_full = 0, False, False
+        self._failed_in_full = 0
+        self._stopped = self._began_full = self._cut_down = False
         self._seen_in_full: set[int] = set()
         self._idle_steps: list[str] = []
 
@@ -54,34 +54,35 @@ class SplitRun:
 
     def run(self) -> bool:
         """Whether it stopped at a failure, as `fail_fast` asks."""
-        for first, trials, failures in self._chunks():
-            if self._options.fail_fast and failures:
-                trials, failures = trials[: failures[0].trial + 1], failures[:1]
-            failed = {each.trial: each for each in failures}
-            if self._options.full:
-                self._run_all(first, trials, failed)
-            elif first == 0:
-                self._spot_check(trials, failed)
-            else:
-                self._record(first, trials, range(len(trials)), failed, {})
-            if self._stopped:
-                break
+        with closing(self._chunks()) as chunks:
+            for first, trials, failures, device in chunks:
+                self.devices.add(device)
+                if self._options.fail_fast and failures:
+                    trials, failures = trials[: failures[0].trial + 1], failures[:1]
+                failed = {each.trial: each for each in failures}
+                if self._options.full:
+                    self._run_all(first, trials, failed)
+                elif first == 0:
+                    self._spot_check(trials, failed)
+                else:
+                    self._record(first, trials, range(len(trials)), failed, {})
+                if self._stopped:
+                    break
+        if self._began_full:
+            self._full.release()
         return self._stopped
 
-    def _chunks(self) -> Iterator[tuple[int, Trials, list[Failed]]]:
-        """Runs of batches in order, each with the number of its first batch and its failures."""
-        size = FIRST_CHUNK
-        for first, block in self.stage.schedule.blocks(self._epochs, _PLANNED_AT_ONCE):
-            done = 0
-            while done < len(block):
-                began, trials = time.perf_counter(), block[done : done + size]
-                failures = self.stage.engine.failures(trials)
-                seconds = time.perf_counter() - began
-                began = time.perf_counter()
-                yield first + done, trials, failures
-                seconds += 0 if self._options.full or not first + done else time.perf_counter() - began
-                size = max(min(int(len(trials) * _SECONDS_PER_CHUNK / seconds), 8 * size), size // 2, 1)
-                done += len(trials)
+    def _chunks(self) -> Generator[Chunk, None, None]:
+        cutter, engine = Cutter(self.stage.schedule, self._epochs), self.stage.engine
+        if cluster := self._options.cluster:
+            yield from cluster_chunks(cluster, self.stage, cutter, self._options)
+            return
+        for first, trials in cutter:
+            began, failures = time.perf_counter(), engine.failures(trials)
+            judged = time.perf_counter()
+            yield Chunk(first, trials, failures, str(engine.skeletons.device))
+            ended = judged if self._options.full or not first else time.perf_counter()
+            cutter.pace(len(trials), ended - began, _SECONDS_PER_CHUNK)
 
     def _run_all(self, first: int, trials: Trials, failed: dict[int, Failed]) -> None:
         passed, done = [at for at in range(len(trials)) if at not in failed], 0
@@ -112,27 +113,38 @@ class SplitRun:
         self, first: int, trials: Trials, span: range, failed: dict[int, Failed], results: dict[int, Ran]
     ) -> None:
         """Count the trials in `span`, each once: only those that the skeleton passed have a result."""
-        stage, clouds = self.stage, trials.clouds.numpy()
+        stage, piece = self.stage, trials[span.start : span.stop]
+        ran = {at: result for at, result in results.items() if at in span}
+        found = [self._failed_batch(first, trials, failed[at]) for at in span if at in failed] if failed else []
+        broken = [
+            self._failed_batch(
+                first, trials, Failed(at, each.failure, self._centres(trials[at : at + 1])), each.culprits
+            )
+            for at, result in ran.items()
+            if (each := result.breakage)
+        ]
         if self._budget:
-            self._budget.check(first + span.start, trials[span.start : span.stop])
-        self.tallier.add_batches(clouds[span.start : span.stop])
-        for at in (at for at in (span if len(span) < len(failed) else sorted({*failed, *results})) if at in span):
-            members = tuple(cloud for cloud in clouds[at].tolist() if cloud >= 0)
-            when = stage.split, *divmod(first + at, stage.schedule.per_epoch), members
-            if at in failed:
-                self._fail(FailedBatch(*when, failed[at].failure, failed[at].centres))
-            elif at in results:
-                self.full_batches += 1
-                self._seen_in_full.update(members)
-                if breakage := results[at].breakage:
-                    self._failed_in_full += 1
-                    centres = _crop_centres(stage.engine, trials[at : at + 1])
-                    self._fail(FailedBatch(*when, breakage.failure, centres, culprits=breakage.culprits))
+            self._budget.check(first + span.start, piece)
+        # The slow work is done, so Ctrl-C will not leave a batch counted and its failure not.
+        self.tallier.add_batches(piece.clouds.numpy())
+        for batch in sorted(found + broken, key=lambda batch: (batch.epoch, batch.batch)):
+            self.tallier.add_failure(batch)
+            self._stopped = self._options.fail_fast
+        self.full_batches += len(ran)
+        self._failed_in_full += len(broken)
+        for at, result in ran.items():
+            self._seen_in_full.update(_members(trials, at) if result.only is None else [result.only])
+            self._cut_down |= result.only is not None
         self._progress(f"Replaying {stage.split}", first + span.stop, self._epochs * stage.schedule.per_epoch)
 
-    def _fail(self, failed: FailedBatch) -> None:
-        self.tallier.add_failure(failed)
-        self._stopped = self._options.fail_fast
+    def _failed_batch(self, first: int, trials: Trials, failed: Failed, culprits: tuple[int, ...] = ()) -> FailedBatch:
+        epoch, batch = divmod(first + failed.trial, self.stage.schedule.per_epoch)
+        members = _members(trials, failed.trial)
+        return FailedBatch(self.stage.split, epoch, batch, members, failed.failure, failed.centres, culprits=culprits)
+
+    def _centres(self, trial: Trials) -> tuple[Centre, ...]:
+        engine = self.stage.engine
+        return centres_of(state_after(engine, selecting_steps(engine.chain), trial, Workspace()), [0])[0]
 
     def findings(self) -> list[Finding]:
         over = self._budget.findings() if self._budget else []
@@ -145,6 +157,8 @@ class SplitRun:
             return [*notes, f"The {split} chain was not run."] if split != "train" else notes
         if not self.full_batches:
             return [*notes, f"No {split} batch was run in full, so the steps that change values were not checked."]
+        if self._cut_down:
+            notes.append(f"To keep it quick, a large {split} batch was run in full with its smallest cloud alone.")
         if self._idle_steps:
             notes.append(f"In no {split} batch that was run in full did {' or '.join(self._idle_steps)} happen to act.")
         if not self._options.full and self._failed_in_full and self.full_batches < self.tallier.batches:
@@ -159,5 +173,5 @@ class SplitRun:
         return notes
 
 
-def _crop_centres(engine: Engine, trial: Trials) -> tuple[Centre, ...]:
-    return centres_of(state_after(engine, selecting_steps(engine.chain), trial, Workspace()), [0])[0]
+def _members(trials: Trials, at: int) -> tuple[int, ...]:
+    return tuple(cloud for cloud in trials.clouds[at].tolist() if cloud >= 0)

@@ -1,10 +1,12 @@
 """The few batches that run in full by default, chosen so that every step gets to act."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from lidaraudit.chain.batches import Trials
+from lidaraudit.chain.trace import selecting_steps
 from lidaraudit.chain.values.batch import Coin
 from lidaraudit.replay.full import FullRun, Ran
 
@@ -31,11 +33,21 @@ class SpotCheck:
             best = min(gains, key=lambda at: (-gains[at][0], -gains[at][1], voxels[at]))
             if not any(gains[best]) and (any_ran or not members[best] & unseen):
                 return
-            ran = self._full.run(trials[best : best + 1])
+            ran = self._run(trials[best : best + 1], members[best], sizes)
             unseen, spare, any_ran = unseen - members.pop(best), spare - voxels[best], any_ran or ran is not None
             for coin, came_up in ran.coins.items() if ran else ():
                 self._came_up[coin] = came_up or self._came_up.get(coin, False)
             yield best, ran
+
+    def _run(self, trial: Trials, members: set[int], sizes: Sequence[int]) -> Ran | None:
+        """The smallest of a large batch of whole tiles stands in for it, unless that fails."""
+        engine = self._full.engine
+        if len(members) > 1 and sum(sizes[at] for at in members) > SPARE_VOXELS and not selecting_steps(engine.chain):
+            smallest = min(sorted(members), key=sizes.__getitem__)
+            alone = Trials(trial.clouds.new_tensor([[smallest]]), trial.streams)
+            if not engine.failures(alone) and (ran := self._full.run(alone)) and not ran.breakage:
+                return replace(ran, only=smallest)
+        return self._full.run(trial)
 
     @property
     def idle_steps(self) -> list[str]:

@@ -168,7 +168,7 @@ def load_levels(cloud: Cloud, setting: Setting, device: torch.device) -> dict[in
     def loaded(key: str, value: np.ndarray | Ragged) -> Tensor | Lists:
         value = value.dense() if isinstance(value, Histogram) else value
         if isinstance(value, Ragged):
-            columns = tuple(tensor(column, widen=True) for column in value.values)
+            columns = tuple(tensor(column, widen=False).long() for column in value.values)
             return (Overlaps if isinstance(value, Instances) else Lists)(tensor(value.sizes, widen=True), columns)
         if key in COLOURS:
             return byte_colours(tensor(value, widen=False))

@@ -108,6 +108,8 @@ def add_keys(batch: RealBatch, params: Params) -> None:
             pieces.append(_columns(piece))
         if at_once and not pieces:
             raise StepError(f"RuntimeError: level {level} has nothing to join into {to}", level, keys[0], missing=True)
+        if at_once and pieces[0].dim() == 1:
+            raise StepError(f"RuntimeError: {to} has no columns to add to", level, to)
         if at_once:
             data[to] = torch.cat(pieces, 1)
         elif len(pieces) > (earlier is not None):

@@ -58,7 +58,7 @@ def run_chain(batch: RealBatch, trace: Trace) -> Breakage | None:
             if is_out_of_memory(error):
                 raise
             where, key = batch.read[-1] if batch.read else (None, "")
-            return Breakage(Failure("broken", where, step.name, _worded(error), step.name, key))
+            return Breakage(Failure("broken", where, step.name, worded(error), step.name, key))
         if damage := inspector.after_step():
             return _breakage(damage, step.name)
     return _breakage(damage, "") if (damage := inspector.left_over()) else None
@@ -73,7 +73,7 @@ def _follow_skeleton(batch: RealBatch, trace: Trace, params: Params) -> None:
             batch.keep_edges(level, trace.edges_after(batch.step, level, batch.rows[level][edges]))
 
 
-def _worded(error: Exception) -> str:
+def worded(error: Exception) -> str:
     """Without node and edge counts, so that batches that fail alike have one cause."""
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: " + re.sub(r"\b\d{2,}\b", "n", first_line).rstrip(".")
