@@ -81,8 +81,7 @@ def _needs(split: str, levels: list[int], config: TrainingConfig, settings: Sett
             features = config.segment_hf if level else (*config.point_hf, *config.post_cnn_point_hf)
             yield from ((level, key, "the model") for key in features if key not in made)
     if split != "test":
-        supervised = [0] if config.partition_stage else range(1, (config.model_levels or 1) + 1)
-        yield from ((level, "y", "the loss") for level in supervised)
+        yield from ((level, "y", "the loss") for level in levels if level or config.partition_stage)
         if "obj" in (config.segment_load_keys or ()):
             yield 1, "obj", "the panoptic model"
 
