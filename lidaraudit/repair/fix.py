@@ -60,11 +60,11 @@ def plan_repairs(
             raise AuditError(
                 f"--drop-level {drop_level} would remove nothing: the clouds end at level {skeletons.top}."
             )
-        before = start = _whole(forecast(stages, epochs, risk, progress, mapped=False))
+        before = start = _whole(forecast(stages, epochs, risk, progress, mapped=not top))
         if top:
-            start = _whole(forecast(variants.up_to_level(top), epochs, risk, progress, mapped=False))
+            start = _whole(forecast(variants.up_to_level(top), epochs, risk, progress))
         choice = choose_pruning(variants, start, risk, progress, top)
-        after = _whole(forecast(choice.stages, epochs, risk, progress, mapped=False)) if choice.removed else start
+        after = _whole(forecast(choice.stages, epochs, risk, progress)) if choice.removed else start
     after = replace(after, findings=before.findings, not_checked=before.not_checked)
     voxels = sum(summary.nodes[0] for summary in skeletons.summaries)
     return Repairs(choice.removed, top, before, after, tuple(_exclusions(dataset, after, choice)), voxels, store)
