@@ -35,6 +35,12 @@ class Ran:
     only: int | None = None
     """The one cloud that was run, when it stood in for its batch."""
 
+    def judged(self, members: Sequence[int]) -> set[int]:
+        """The clouds of the batch that it tells about. One cloud's fault hides any in the others."""
+        if self.breakage and self.breakage.culprits:
+            return {members[slot] for slot in self.breakage.culprits}
+        return set(members) if self.only is None else {self.only}
+
 
 @dataclass
 class Gathered:
@@ -87,6 +93,9 @@ class FullRun:
     def run(self, trial: Trials) -> Ran | None:
         """None when it could not be run. `findings` or `not_checked` then says why."""
         return self._run(self.gather(trial))
+
+    def is_damaged(self, cloud: int) -> bool:
+        return self._shelf.refuses(self.paths[cloud])
 
     def release(self) -> None:
         """Let go of the clouds."""

@@ -79,6 +79,7 @@ def replay_dataset(
         not_checked=tuple(stages.not_checked),
         seconds=time.perf_counter() - began,
         full_batches=sum(run.full_batches for run in runs.values()),
+        undercounted=tuple(split for split, run in runs.items() if run.undercounts),
         sizes=sizes,
         peak_device_bytes=torch.cuda.max_memory_allocated(stages.device) if stages.device.type == "cuda" else None,
     )

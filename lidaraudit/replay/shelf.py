@@ -53,6 +53,9 @@ class Shelf:
         self._kept.move_to_end(path)
         return self._kept[path]
 
+    def refuses(self, path: Path) -> bool:
+        return path in self._unusable
+
     def tidy(self) -> None:
         """Drop the clouds that were used longest ago, until the rest fit."""
         while self._used > self.room:

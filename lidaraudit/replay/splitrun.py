@@ -133,7 +133,7 @@ class SplitRun:
         self.full_batches += len(ran)
         self._failed_in_full += len(broken)
         for at, result in ran.items():
-            self._seen_in_full.update(_members(trials, at) if result.only is None else [result.only])
+            self._seen_in_full.update(result.judged(_members(trials, at)))
             self._cut_down |= result.only is not None
         self._progress(f"Replaying {stage.split}", first + span.stop, self._epochs * stage.schedule.per_epoch)
 
@@ -145,6 +145,12 @@ class SplitRun:
     def _centres(self, trial: Trials) -> tuple[Centre, ...]:
         engine = self.stage.engine
         return centres_of(state_after(engine, selecting_steps(engine.chain), trial, Workspace()), [0])[0]
+
+    @property
+    def undercounts(self) -> bool:
+        """Whether values were at fault, though some batches that the skeleton passed were not run in full."""
+        passed = self.tallier.tally().outcomes["ok"] + self._failed_in_full
+        return self._failed_in_full > 0 and not self._options.full and self.full_batches < passed
 
     def findings(self) -> list[Finding]:
         over = self._budget.findings() if self._budget else []
@@ -161,14 +167,14 @@ class SplitRun:
             notes.append(f"To keep it quick, a large {split} batch was run in full with its smallest cloud alone.")
         if self._idle_steps:
             notes.append(f"In no {split} batch that was run in full did {' or '.join(self._idle_steps)} happen to act.")
-        if not self._options.full and self._failed_in_full and self.full_batches < self.tallier.batches:
+        if self.undercounts:
             notes.append(
                 f"{self._failed_in_full:,} of the {self.full_batches:,} {split} batches that were run in full failed "
                 "on their values, and others may. --full counts them all."
             )
         if not self._options.full and (unseen := clouds - len(self._seen_in_full)):
             notes.append(
-                f"{unseen:,} of {clouds:,} {split} clouds were in no batch that was run in full. --full runs them all."
+                f"The values of {unseen:,} of {clouds:,} {split} clouds did not go through the chain. Use --full."
             )
         return notes
 

@@ -23,27 +23,34 @@ class SpotCheck:
     def run(self, trials: Trials, candidates: Sequence[int]) -> Iterator[tuple[int, Ran | None]]:
         """Some of the candidates, each with its result. The choice depends on nothing but the batches themselves."""
         sizes = [summary.nodes[0] for summary in self._full.engine.skeletons.summaries]
-        members = {at: {cloud for cloud in trials.clouds[at].tolist() if cloud >= 0} for at in candidates}
+        members = {at: [cloud for cloud in trials.clouds[at].tolist() if cloud >= 0] for at in candidates}
         voxels = {at: sum(sizes[cloud] for cloud in clouds) for at, clouds in members.items()}
         unseen, spare, any_ran = set(range(len(sizes))), SPARE_VOXELS, False
-        for _ in range(min(MOST_BATCHES, len(members))):
+        for _ in range(MOST_BATCHES):
+            if not members:
+                return
             idle = [coin.comes_up(trials.streams) for coin, came_up in self._came_up.items() if not came_up]
             acting = sum(idle, torch.zeros_like(trials.streams)).tolist()
-            gains = {at: (acting[at], len(clouds & unseen) * (voxels[at] <= spare)) for at, clouds in members.items()}
-            best = min(gains, key=lambda at: (-gains[at][0], -gains[at][1], voxels[at]))
-            if not any(gains[best]) and (any_ran or not members[best] & unseen):
+            new = {at: len(unseen.intersection(clouds)) * (voxels[at] <= spare) for at, clouds in members.items()}
+            best = min(members, key=lambda at: (-acting[at], -new[at], voxels[at]))
+            if any_ran and not acting[best] and not new[best]:
                 return
             ran = self._run(trials[best : best + 1], members[best], sizes)
-            unseen, spare, any_ran = unseen - members.pop(best), spare - voxels[best], any_ran or ran is not None
+            clouds, spare = members.pop(best), spare - voxels[best]
+            damaged = {cloud for cloud in clouds if self._full.is_damaged(cloud)}
+            judged, any_ran = ran.judged(clouds) if ran else damaged or set(clouds), any_ran or not damaged
+            unseen -= judged
+            if damaged or (ran and ran.breakage and ran.breakage.culprits):  # they would stop other batches too
+                members = {at: others for at, others in members.items() if judged.isdisjoint(others)}
             for coin, came_up in ran.coins.items() if ran else ():
                 self._came_up[coin] = came_up or self._came_up.get(coin, False)
             yield best, ran
 
-    def _run(self, trial: Trials, members: set[int], sizes: Sequence[int]) -> Ran | None:
+    def _run(self, trial: Trials, members: Sequence[int], sizes: Sequence[int]) -> Ran | None:
         """The smallest of a large batch of whole tiles stands in for it, unless that fails."""
         engine = self._full.engine
         if len(members) > 1 and sum(sizes[at] for at in members) > SPARE_VOXELS and not selecting_steps(engine.chain):
-            smallest = min(sorted(members), key=sizes.__getitem__)
+            smallest = min(members, key=sizes.__getitem__)
             alone = Trials(trial.clouds.new_tensor([[smallest]]), trial.streams)
             if not engine.failures(alone) and (ran := self._full.run(alone)) and not ran.breakage:
                 return replace(ran, only=smallest)

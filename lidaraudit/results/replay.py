@@ -158,6 +158,8 @@ class ReplayResult:
     seconds: float
     full_batches: int = 0
     """Batches that also ran on the real tensors."""
+    undercounted: tuple[str, ...] = ()
+    """The splits in which one of the few full batches failed on its values, so that many more may."""
     sizes: dict[str, BatchSizes] = field(default_factory=dict)
     peak_device_bytes: int | None = None
 

@@ -1,3 +1,4 @@
+import json
 import math
 from collections import Counter
 from pathlib import Path
@@ -22,7 +23,7 @@ from tests.chain.values.rig import (
     step,
     with_grey_green,
 )
-from tests.paths import SYNTHETIC
+from tests.paths import REFERENCE, SYNTHETIC
 
 STOCK = CASES["spt3-healthy-batch"]["chain"]
 WHOLE = [CAST, FEATURES, LOOPS]
@@ -50,11 +51,16 @@ def summary(cause):
     return cause.failure.outcome, cause.failure.step, cause.failure.level, cause.failure.key, cause.cloud.name
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("final")])
-def test_the_end_of_the_chain_agrees_with_spt(name):
-    case = CASES[name]
+def recorded(folder):
+    outcomes = folder / "outcomes.json"
+    cases = json.loads(outcomes.read_text())["cases"] if outcomes.exists() else []
+    return [pytest.param(folder, case, id=case["name"]) for case in cases if case.get("final")]
+
+
+@pytest.mark.parametrize(("folder", "case"), recorded(SYNTHETIC) + recorded(REFERENCE / "real"))
+def test_the_end_of_the_chain_agrees_with_spt(folder, case):
     tried = math.ceil(16 * case["batches"] / case["final"]["batches"])
-    batches = list(run_batches([SYNTHETIC / file for file in case["batch"]], case["chain"], tried))
+    batches = list(run_batches([folder / file for file in case["batch"]], case["chain"], tried))
     counts = [[*(len(b[at].pos) for at in range(4)), *(len(b[at].edge_attr) for at in (1, 2, 3))] for b in batches]
     error = np.array(case["final"]["std"]) * math.sqrt(1 / len(counts) + 1 / case["final"]["batches"])
     assert (abs(np.mean(counts, 0) - case["final"]["mean"]) <= 4 * error).all()
@@ -98,6 +104,13 @@ def test_values_are_blamed_on_their_own_cloud_and_each_batch_counts_once():
     assert [(cause.cloud.name, cause.count) for cause in result.causes] == [("odd.h5", 4)]
     assert result.train.outcomes == {"ok": 0, "edgeless": 0, "broken": 4}
     assert (result.full_batches, result.crashed_epochs) == (4, 4)
+
+
+def test_one_faulty_cloud_does_not_hide_another_and_no_rate_is_claimed():
+    paths = [*towns(no_normal, 2), changed(cloud("town_b"), "data/infinite.h5", infinite_volume)]
+    audit = replay(paths, STOCK, epochs=20)
+    assert {cause.cloud.name for cause in audit.replay.causes} == {"odd.h5", "infinite.h5"}
+    assert "it takes --full to give a rate" in " ".join(api.render(audit, "text").split())
 
 
 def test_a_fault_in_a_key_that_is_not_loaded_is_none():

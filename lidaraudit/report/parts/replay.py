@@ -53,6 +53,8 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
     train = result.train
     if result.stopped == "fail-fast":
         yield f"A batch failed within {counted(result.epochs, 'epoch')}. The replay stopped there, so it gives no rate."
+    elif "train" in result.undercounted:
+        yield "Training would fail on the real tensors. Few batches ran on them, so it takes --full to give a rate."
     elif train.crashes:
         rate = how_often(result.crashed_epochs / result.epochs, "epoch")
         yield f"Training would crash {rate} ({result.crashed_epochs:,} of {result.epochs:,} replayed)."
@@ -63,7 +65,8 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
         if tally.failures:
             harm = "crash" if tally.crashes else "lose a level's edges silently"
             failed = f"{tally.crashes or tally.failures:,} of {counted(tally.batches, 'batch')}"
-            yield f"The {SPLIT_NAMES[split]} chain would {harm}, on {failed}."
+            least = "at least " if split in result.undercounted else ""
+            yield f"The {SPLIT_NAMES[split]} chain would {harm}, on {least}{failed}."
     if result.causes:
         yield f"Look first at {result.causes[0].cloud}."
     elif not train.batches:
