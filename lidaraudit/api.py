@@ -55,10 +55,12 @@ def scan(
     settings: PathLike | SettingsFile | None = None,
     update_baseline: bool = False,
     progress: Progress = quiet,
+    scheduler: str | None = None,
     **options: Unpack[ScanSettings],
 ) -> Audit:
     """Check raw tiles, preprocessed clouds and the config."""
-    return run_scan(prepare("scan", paths, settings, options, ScanSettings), progress, update_baseline=update_baseline)
+    with prepare("scan", paths, settings, options, ScanSettings).on(scheduler) as job:
+        return run_scan(job, progress, update_baseline=update_baseline)
 
 
 def replay(
@@ -69,6 +71,7 @@ def replay(
     command_line: Sequence[str] = (),
     spt: PathLike | None = None,
     python: PathLike | None = None,
+    scheduler: str | None = None,
     **options: Unpack[ReplaySettings],
 ) -> Audit:
     """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given.
@@ -76,7 +79,10 @@ def replay(
     With `spt`, the code of that checkout runs them, in the interpreter `python`. No settings file can ask for that.
     """
     own = Spt.given(spt, python)
-    return run_replay(prepare("replay", paths, settings, options, ReplaySettings), progress, command_line, own)
+    if own and scheduler is not None:
+        raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
+    with prepare("replay", paths, settings, options, ReplaySettings).on(scheduler) as job:
+        return run_replay(job, progress, command_line, own)
 
 
 def risk(
@@ -97,11 +103,12 @@ def gate(
     update_baseline: bool = False,
     progress: Progress = quiet,
     command_line: Sequence[str] = (),
+    scheduler: str | None = None,
     **options: Unpack[GateSettings],
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
-    job = prepare("gate", paths, settings, options, GateSettings)
-    return run_gate(job, progress, command_line, update_baseline=update_baseline)
+    with prepare("gate", paths, settings, options, GateSettings).on(scheduler) as job:
+        return run_gate(job, progress, command_line, update_baseline=update_baseline)
 
 
 def fix(

@@ -1,5 +1,6 @@
 """Output that appears whole or not at all, and the folder for caches."""
 
+import hashlib
 import os
 import shutil
 import uuid
@@ -15,6 +16,12 @@ def cache_folder() -> Path:
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("LIDARAUDIT_CACHE_DIR") or user_cache_path("lidaraudit"))
+
+
+def source_checksum(*packages: str) -> str:
+    """Installs from different commits have one version number, but may compute differently."""
+    sources = sorted(file for name in packages for file in (Path(__file__).parent / name).rglob("[!.]*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
 
 @contextmanager

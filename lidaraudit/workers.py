@@ -56,8 +56,8 @@ def run_tasks(
     """
     if workers is not None and workers < 1:
         raise AuditError(f"The number of workers must be 1 or more, not {workers}.")
-    pool = [_Worker() for _ in range(workers or default_workers())]
-    idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+    pool = [Worker() for _ in range(workers or default_workers())]
+    idle: queue.LifoQueue[Worker] = queue.LifoQueue()
     for worker in pool:
         idle.put(worker)
 
@@ -84,7 +84,7 @@ def run_tasks(
             worker.reap()
 
 
-class _Worker:
+class Worker:
     """One process, started on first use and again after it dies."""
 
     def __init__(self) -> None:

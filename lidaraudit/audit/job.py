@@ -1,7 +1,8 @@
 """One run's settings, config and dataset, found and checked before any long work starts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,17 @@ class Job:
     def audit(self) -> Audit:
         """The audit before anything has run."""
         return Audit(self.command, fail_on=self.settings.get("fail_on", "error"), settings_file=self.settings_file)
+
+    @contextmanager
+    def on(self, scheduler: str | None) -> Iterator["Job"]:
+        """The job with its tasks on that Dask scheduler or, with None, on this machine."""
+        if scheduler is None:
+            yield self
+            return
+        from lidaraudit.cluster.connection import connect
+
+        with connect(scheduler) as cluster:
+            yield replace(self, settings={**self.settings, "cluster": cluster})
 
     def needed_config(self) -> TrainingConfig:
         if self.config is None:

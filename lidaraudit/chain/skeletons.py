@@ -103,7 +103,7 @@ class Skeletons:
 
     def __init__(self, pack: Pack, keys: Sequence[str], device: torch.device) -> None:
         entries = [pack.entries[key] for key in keys]
-        self.device = device
+        self.pack, self.keys, self.device = pack, keys, device
         self.summaries = [entry.summary for entry in entries]
         self.top = len(self.summaries[0].nodes) - 1
         self.levels = {level: SkeletonLevel(pack, entries, level, device) for level in range(1, self.top + 1)}

@@ -16,7 +16,7 @@ from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.checks.settings import Probe
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.crs import Crs, Unit
-from lidaraudit.storage import cache_folder, draft_beside
+from lidaraudit.storage import cache_folder, draft_beside, source_checksum
 
 Stamp = tuple[int, ...]
 
@@ -45,7 +45,8 @@ class _FactsOnly(pickle.Unpickler):
 
 class FactsCache:
     def __init__(self, probe: Probe) -> None:
-        self._folder = cache_folder() / "scan" / _digest(f"{__version__} {_source_checksum()} {probe}".encode())
+        source = source_checksum("checks", "formats")
+        self._folder = cache_folder() / "scan" / _digest(f"{__version__} {source} {probe}".encode())
 
     def load(self, path: Path, now: Stamp) -> TileFacts | CloudFacts | None:
         """None when the entry is absent, out of date or damaged."""
@@ -68,10 +69,3 @@ class FactsCache:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _source_checksum() -> str:
-    """Installs from different commits have one version number, but may measure differently."""
-    package = Path(__file__).parent.parent
-    sources = sorted(file for name in ("checks", "formats") for file in (package / name).rglob("*.py"))
-    return _digest(b"".join(file.read_bytes() for file in sources))

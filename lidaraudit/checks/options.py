@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lidaraudit.checks.thresholds import Thresholds
+
+if TYPE_CHECKING:
+    from lidaraudit.cluster.connection import Cluster
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class ScanOptions:
     harmless: tuple[str, ...] = ()
     workers: int | None = None
     cache: bool = True
+    cluster: "Cluster | None" = None
 
 
 class CloudHook(NamedTuple):

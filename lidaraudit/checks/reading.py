@@ -11,9 +11,9 @@ from lidaraudit.checks.cache import FactsCache, Stamp, stamp
 from lidaraudit.checks.facts import Facts, Unreadable
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.settings import Probe, Settings
+from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.results.scan import Kind
-from lidaraudit.workers import run_tasks
 
 PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that
@@ -46,9 +46,11 @@ def read_all(
             yield task, Reading(facts, cached=True)
         else:
             sizes[task] = now[0] if now else 0
-    results = run_tasks(
+    results = run_file_tasks(
         partial(read, settings.probe, also.function if also else None),
         sorted(sizes, key=lambda task: -sizes[task]),  # so that no worker is left with a large file at the end
+        lambda task: task.path,
+        settings.options.cluster,
         workers=settings.options.workers,
         timeout=lambda task: PATIENCE + sizes[task] / SLOWEST_READ,
     )

@@ -37,6 +37,8 @@ def flag(usage: str, help: str, *name: str, repeat: bool = False) -> Decorator:
 
 device_flag = flag("--device auto|cpu|cuda[:N]", "auto takes CUDA when there is one.  [default: auto]")
 
+scheduler_flag = flag("--scheduler ADDRESS", "Run on this Dask cluster, such as tcp://10.0.0.1:8786.")
+
 input_flags = together(
     click.argument("paths", nargs=-1, metavar="PATH..."),
     flag("--config PATH", "A YAML file, a Hydra config folder or an SPT checkout."),

@@ -14,6 +14,7 @@ from lidaraudit.results.audit import Audit
 @flags.scan_flags
 @flags.replay_flags
 @flags.risk_flags
+@flags.scheduler_flag
 @flags.run_flags
 @reports
 def gate(progress: Progress, **given: Any) -> Audit:

@@ -13,6 +13,7 @@ from lidaraudit.results.audit import Audit
 @flags.input_flags
 @flags.replay_flags
 @spt_flags
+@flags.scheduler_flag
 @flags.run_flags
 @reports
 def replay(progress: Progress, **given: Any) -> Audit:

@@ -11,6 +11,7 @@ from lidaraudit.results.audit import Audit
 @click.command
 @flags.input_flags
 @flags.scan_flags
+@flags.scheduler_flag
 @flags.run_flags
 @reports
 def scan(progress: Progress, **given: Any) -> Audit:

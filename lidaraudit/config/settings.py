@@ -160,6 +160,8 @@ def load_settings(file: Path) -> SettingsFile:
     section = _section(file)
     if section is None:
         raise AuditError(f"{file} has no [tool.lidaraudit] table.")
+    if "scheduler" in section:
+        raise AuditError(f"{file} cannot name a scheduler, since a scheduler can run code here. Give --scheduler.")
     try:
         values = read_values(section, FileSettings)
     except AuditError as error:

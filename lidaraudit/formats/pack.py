@@ -38,6 +38,7 @@ class Entry:
 class Pack:
     entries: dict[str, Entry]
     columns: dict[str, np.ndarray]
+    folder: Path
 
 
 def column_name(level: int, name: str) -> str:
@@ -109,7 +110,7 @@ def open_pack(folder: Path) -> Pack | None:
             name: np.memmap(folder / name, dtype, "r", shape=tuple(shape)) if shape[0] else np.zeros(shape, dtype)
             for name, (dtype, shape, _) in index["columns"].items()
         }
-        return Pack({key: _entry(**entry) for key, entry in index["entries"].items()}, columns)
+        return Pack({key: _entry(**entry) for key, entry in index["entries"].items()}, columns, folder)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

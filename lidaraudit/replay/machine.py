@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from lidaraudit.errors import AuditError
+from lidaraudit.formats.pack import Pack
 
 _SHARE = 4  # of the free memory, one part in this many
 _MOST_ON_HOST = 4 << 30  # a ceiling for the odd huge batch: usual work takes a small part of it
@@ -26,6 +27,16 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def device_for(name: str, pack: Pack) -> torch.device:
+    """`auto` takes the CPU when the skeletons would crowd the GPU."""
+    device, size = choose_device(name), sum(column.nbytes for column in pack.columns.values())
+    if device.type == "cuda" and size > free_memory(device) // 2:
+        if name != "auto":
+            raise AuditError(f"The skeletons take {size >> 20:,} MiB, too much for {device}. Use --device cpu.")
+        return torch.device("cpu")
+    return device
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
@@ -35,6 +46,7 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def default_budget(device: torch.device) -> int:
+def default_budget(device: torch.device, host_limit: int | None = None) -> int:
+    """`host_limit` is the most memory that this process is allowed, as a Dask worker's is."""
     share = free_memory(device) // _SHARE
-    return share if device.type == "cuda" else min(share, _MOST_ON_HOST)
+    return share if device.type == "cuda" else min(share, host_limit // _SHARE if host_limit else share, _MOST_ON_HOST)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from lidaraudit.errors import AuditError
+
+if TYPE_CHECKING:
+    from lidaraudit.cluster.connection import Cluster
 
 Batching = Literal["shuffle", "sequential", "bucket"]
 
@@ -34,6 +37,7 @@ class ReplayOptions:
     """The workspace's budget in bytes. None takes a share of the machine's memory."""
     workers: int | None = None
     cache: bool = True
+    cluster: "Cluster | None" = None
     command: tuple[str, ...] = ()
     """Recorded in each case."""
 

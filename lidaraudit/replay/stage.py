@@ -19,7 +19,7 @@ from lidaraudit.formats.skeleton import Summary
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.engine import Engine
 from lidaraudit.replay.epochs import Schedule
-from lidaraudit.replay.machine import choose_device, default_budget, free_memory
+from lidaraudit.replay.machine import choose_device, default_budget, device_for
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.store import SkeletonStore, key_of
 
@@ -51,7 +51,9 @@ class Stages:
 def prepare_stages(
     store: SkeletonStore, config: TrainingConfig, options: ReplayOptions, progress: Progress = quiet
 ) -> Stages:
-    stages = Stages(config, options, choose_device(options.device))
+    # A GPU that is asked of a cluster's workers need not be on the client.
+    device = "auto" if options.cluster and options.device.startswith("cuda") else options.device
+    stages = Stages(config, options, choose_device(device))
     if (steps := config.cloud_transforms.get("train")) and (name := _undeclared(config, "train", options)):
         raise AuditError(
             f"{config.source} runs {len(steps)} step(s) on each cloud before batching (train_transform), which cannot "
@@ -64,7 +66,7 @@ def prepare_stages(
     for path, flaw in sorted(store.flaws.items()):
         check = "collate-mismatch" if path in hollow else flaw.check
         stages.findings.append(Finding(check, "error", path, flaw.message, advice=_REMAKE))
-    _fit_device(stages, pack)
+    stages.device = device_for(device, pack)
     for split, files in store.stages.items():
         paths = _usable([file.path for file in files if file.path not in store.flaws], pack, stages)
         if len(paths) < len(files):
@@ -79,14 +81,6 @@ def prepare_stages(
 
 def _undeclared(config: TrainingConfig, split: str, options: ReplayOptions) -> str:
     return next((step.name for step in config.cloud_transforms.get(split, ()) if step.name not in options.harmless), "")
-
-
-def _fit_device(stages: Stages, pack: Pack) -> None:
-    size = sum(column.nbytes for column in pack.columns.values())
-    if stages.device.type == "cuda" and size > free_memory(stages.device) // 2:
-        if stages.options.device != "auto":
-            raise AuditError(f"The skeletons take {size >> 20:,} MiB, too much for {stages.device}. Use --device cpu.")
-        stages.device = torch.device("cpu")
 
 
 def _kind(summary: Summary) -> str:

@@ -9,11 +9,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 
 from lidaraudit import __version__
+from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
 from lidaraudit.dataset.stages import stage_clouds
@@ -24,7 +25,6 @@ from lidaraudit.formats.skeleton import Flaw, Needs, Skeleton, read_skeleton, sk
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.storage import cache_folder
-from lidaraudit.workers import run_tasks
 
 _KEPT_FOR = 14 * 24 * 3600  # seconds since a pack was last used
 
@@ -74,7 +74,7 @@ class SkeletonStore:
         self._cleanup.close()
 
     def _draft(self) -> tempfile.TemporaryDirectory[str]:
-        if self._options.cache:
+        if self._options.cache or self._options.cluster:  # its workers do not share our temporary folder
             with suppress(OSError):  # a home that cannot be written only costs the cache
                 self._home.mkdir(parents=True, exist_ok=True)
                 return tempfile.TemporaryDirectory(prefix="draft-", dir=self._home, ignore_cleanup_errors=True)
@@ -116,7 +116,8 @@ class SkeletonStore:
         assert self._writer is not None
         missing = [path for path in self._paths if key_of(path) not in self._writer.entries and path not in self.flaws]
         read = partial(read_skeleton, needs=self._needs)
-        with closing(run_tasks(read, missing, workers=self._options.workers)) as results:
+        results = run_file_tasks(read, missing, Path, self._options.cluster, workers=self._options.workers)
+        with closing(results):
             for done, (path, skeleton) in enumerate(results, 1):
                 self._take(path, skeleton)
                 progress("Reading clouds", done, len(missing))
@@ -127,16 +128,19 @@ class SkeletonStore:
         self._pack = open_pack(self._writer.folder)
         if not self._pack:
             raise AuditError(f"The skeletons under {self._writer.folder} were removed while they were being written.")
-        if self._writer.folder.parent == self._home and not self.flaws:  # a flaw may pass, so it is never cached
-            self._keep(self._writer.folder)
+        # A flaw may pass, so it is never cached.
+        if self._options.cache and self._writer.folder.parent == self._home and not self.flaws:
+            self._pack = self._keep(self._pack)
         return self._pack
 
-    def _keep(self, draft: Path) -> None:
-        with suppress(OSError):  # another run may be doing the same, and either's pack will do
+    def _keep(self, draft: Pack) -> Pack:
+        with suppress(OSError):  # another run may have done the same, and its workers may be opening its pack
             for old in list(self._home.iterdir()):
-                if old.name.startswith(self._family) or time.time() - old.stat().st_mtime > _KEPT_FOR:
+                stale = old.name.startswith(self._family) or time.time() - old.stat().st_mtime > _KEPT_FOR
+                if stale and not (old.name == self._name and open_pack(old)):
                     shutil.rmtree(old, ignore_errors=True)
-            draft.rename(self._home / self._name)
+            return replace(draft, folder=draft.folder.rename(self._home / self._name))
+        return draft
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -80,7 +80,7 @@ def packs():
 def test_a_second_run_reads_no_skeleton_and_a_changed_cloud_is_read_again(data, monkeypatch):
     first = run(data).replay
     with monkeypatch.context() as patch:
-        patch.setattr(store, "run_tasks", None)
+        patch.setattr(store, "run_file_tasks", None)
         assert run(data).replay.causes == first.causes
     shutil.copy(clouds("spt2.0", "sliver")[0], data / "lake.h5")
     assert run(data).replay.causes == run(data, cache=False).replay.causes != first.causes

@@ -1,0 +1,1 @@
+"""The same tasks on a Dask cluster. Dask is imported only once a scheduler is named."""

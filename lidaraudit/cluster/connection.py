@@ -1,0 +1,150 @@
+"""One run's connection to a Dask scheduler. Whatever goes wrong with the cluster ends as one line, never as a hang."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from lidaraudit.cluster import remote
+from lidaraudit.errors import AuditError
+
+_LOOK_EVERY = 1.0  # seconds between counts of the workers
+_REPLACEMENT = 10  # times as long as for the first worker: a queue is slow to replace those that it ended
+_FAREWELL = 3.0  # seconds, so that a frozen worker cannot hold the report back
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Cluster]:
+    if not isinstance(address, str) or not address.strip():
+        raise AuditError(f"The scheduler is {address!r}; it must be an address, such as tcp://10.0.0.1:8786.")
+    try:
+        import dask
+        from distributed import Client
+    except ImportError:
+        raise AuditError("--scheduler needs Dask Distributed. Install lidaraudit with its extra [cluster].") from None
+    patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    try:
+        client = Client(address.strip(), timeout=patience, set_as_default=False, name="lidaraudit")
+    except Exception as error:
+        raise AuditError(f"Cannot reach a Dask scheduler at {address}: {_line(error)}.") from error
+    cluster = Cluster(client, address, patience)
+    try:
+        cluster.check()
+        yield cluster
+    finally:
+        cluster.close()
+
+
+class Cluster:
+    def __init__(self, client: Any, address: str, patience: float) -> None:
+        self._client, self._address, self._patience = client, address, patience
+        self._run = uuid.uuid4().hex
+        self._threads: dict[str, int] = {}  # of each worker that is taking tasks
+        self._looked = self._last_staffed = time.monotonic()
+
+    @property
+    def workers(self) -> int:
+        return max(len(self._threads), 1)
+
+    @property
+    def threads(self) -> int:
+        return max(sum(self._threads.values()), 1)
+
+    def check(self) -> None:
+        """Before any work: there is a worker, and every machine has our code."""
+        ours = remote.build()
+        with self._talking():
+            theirs = self._client.run_on_scheduler(remote.build)
+        remote.require_same(f"The Dask scheduler at {self._address}", theirs, ours)
+        while not self._count_workers(self._patience):
+            time.sleep(_LOOK_EVERY / 10)
+        builds = {}
+        with self._talking(), suppress(asyncio.TimeoutError):  # a worker that is slow to say is checked by its tasks
+            builds = self._client.run(remote.build, on_error="return", callback_timeout=self._patience)
+        for worker, theirs in sorted(builds.items()):
+            if isinstance(theirs, ImportError):
+                raise AuditError(f"The Dask worker {worker} cannot import lidaraudit: {_line(theirs)}.")
+            if isinstance(theirs, str):  # any other failure is a worker on its way out
+                remote.require_same(f"The Dask worker {worker}", theirs, ours)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[bytes]:
+        """Run `function(kept, *arguments)` on a worker. Cancelling the future withdraws the task."""
+        task = pickle.dumps((function, arguments))
+        with self._talking():
+            key = f"lidaraudit-{uuid.uuid4().hex}"
+            future = self._client.submit(remote.call, remote.build(), self._run, task, key=key)
+            return asyncio.run_coroutine_threadsafe(_fetch(future), self._client.loop.asyncio_loop)
+
+    def wait(self, futures: Collection[Future[bytes]]) -> set[Future[bytes]]:
+        """Those that are done, once any is."""
+        self._last_staffed = time.monotonic()
+        while True:
+            done = wait(futures, _LOOK_EVERY, FIRST_COMPLETED).done
+            if time.monotonic() - self._looked >= _LOOK_EVERY:
+                self._count_workers(self._patience * _REPLACEMENT)
+            if done:
+                return done
+
+    def result(self, future: Future[bytes]) -> Any:
+        """None when Dask gave the task up, as it does once several workers have died with it."""
+        from distributed import KilledWorker
+
+        self.wait([future])
+        try:
+            return pickle.loads(future.result())
+        except KilledWorker:
+            return None
+        except (CancelledError, OSError, ImportError) as error:
+            raise self._failure(error) from error
+
+    def close(self) -> None:
+        with suppress(Exception, KeyboardInterrupt):
+            if self._client.status == "running":
+                self._client.run(remote.end, self._run, on_error="ignore", callback_timeout=_FAREWELL)
+        with suppress(Exception, KeyboardInterrupt):
+            self._client.close(timeout=_FAREWELL)
+
+    def _count_workers(self, patience: float) -> int:
+        with self._talking():
+            if self._client.status != "running":
+                raise ConnectionError("the connection was lost")
+            self._threads = self._client.sync(self._client.scheduler.ncores_running, callback_timeout=patience)
+        self._looked = time.monotonic()
+        if self._threads:
+            self._last_staffed = self._looked
+        elif self._looked - self._last_staffed > patience:
+            raise AuditError(
+                f"The Dask scheduler at {self._address} has had no worker for {patience:g} s, or only ones that "
+                "are paused at their memory limit. Start one with `dask worker`."
+            )
+        return len(self._threads)
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """Dask's exceptions have no common base."""
+        try:
+            yield
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def _failure(self, error: BaseException) -> AuditError:
+        advice = " The scheduler and every worker need lidaraudit installed." if isinstance(error, ImportError) else ""
+        return AuditError(f"The Dask cluster at {self._address} failed: {_line(error)}.{advice}")
+
+
+async def _fetch(future: Any) -> bytes:
+    """Results come home as they are made, so that a worker's death loses only the tasks that it is running."""
+    try:
+        return await future
+    finally:
+        future.release()
+
+
+def _line(error: BaseException) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
