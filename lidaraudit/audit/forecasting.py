@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lidaraudit.audit.job import Job
+from lidaraudit.config.values import hyphenated
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.progress import Progress
@@ -16,10 +17,10 @@ from lidaraudit.results.risk import RiskResult
 if TYPE_CHECKING:
     from lidaraudit.replay.store import SkeletonStore
 
-_SHARED_WITH_FIX = {"config": "--config", "overrides": "--set", "hash": "--hash", "clouds": "--clouds"} | {
-    name: f"--{name.replace('_', '-')}"
-    for name in ("harmless", "epochs", "batching", "bucket_batches", "pool_buckets", "drop_last", "max_risk")
-}
+_SHARED_WITH_FIX = (
+    *("config", "overrides", "hash", "clouds", "harmless"),
+    *("epochs", "seed", "batching", "bucket_batches", "pool_buckets", "drop_last", "max_risk", "effort"),
+)
 
 
 def with_forecast(
@@ -44,8 +45,8 @@ def with_forecast(
 
 def _inputs(job: Job) -> Iterator[str]:
     yield from (f"./{path}" if str(path).startswith("-") else str(path) for path in job.settings["paths"])
-    for name, flag in _SHARED_WITH_FIX.items():
-        value = job.settings.get(name, ())
+    for name in _SHARED_WITH_FIX:
+        flag, value = "--set" if name == "overrides" else f"--{hyphenated(name)}", job.settings.get(name, ())
         if isinstance(value, bool):
             yield from [flag] * value
         elif name != "epochs" or value != job.needed_config().max_epochs:

@@ -14,7 +14,7 @@ from lidaraudit.progress import Progress
 from lidaraudit.replay.stage import Stage
 from lidaraudit.results.replay import Failure
 from lidaraudit.results.risk import Chance
-from lidaraudit.risk.bound import NEGLIGIBLE, Survey, survey
+from lidaraudit.risk.bound import Survey, survey
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import run_batches
 from lidaraudit.risk.options import RiskOptions
@@ -23,7 +23,9 @@ from lidaraudit.risk.strata import Hit
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
-_FIRST_TRIES = 64
+_FIRST_TRIES = 16
+_FEWEST_EPOCHS = 64
+_RAREST = 1e-8  # crashes per epoch that are still looked for
 _PILOT_ERROR = 0.25
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
 _OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
@@ -120,16 +122,23 @@ class Estimator:
     def _undecided(self) -> bool:
         return self.estimate.per_epoch().against(self.limit) == "undecided"
 
-    def _error(self) -> float:
-        """Relative, like a standard error, but also counting what the upper limit allows for."""
+    def _growth_for(self, error: float) -> float:
+        """How many times the tries so far it takes. Noise falls as their root, and what they may have missed as they."""
         rate = self.estimate.rate()
-        return (rate.high - rate.low) / (4 * rate.estimate) if rate.seen else math.inf
+        if not rate.seen:
+            return math.inf
+        noise, room = rate.estimate - rate.low, 2 * error * rate.estimate
+        return max((noise / room) ** 2, (rate.high - rate.estimate - noise) / room)
 
     def _pilot_budget(self) -> int:
         rate = self.estimate.rate()
-        if self._error() <= max(_PILOT_ERROR, self.options.precision) or rate.high <= min(NEGLIGIBLE, self.limit):
+        if self._growth_for(max(_PILOT_ERROR, self.options.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
             return 0
-        return _DECIDING if self._undecided() else _MEASURING if rate.seen else _LOOKING
+        return _DECIDING if self._undecided() else self._measuring_budget() if rate.seen else _LOOKING
+
+    def _measuring_budget(self) -> int:
+        """A risk that is acceptable either way is not worth as much."""
+        return _MEASURING // (4 if self.estimate.per_epoch().against(self.limit) == "below" else 1)
 
     def _grow(self, budget: Callable[[], int]) -> None:
         """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
@@ -155,10 +164,10 @@ class Estimator:
 
     def _measure_afresh(self) -> None:
         """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
-        pilot, most = self.estimate.samples, _MEASURING * self.options.effort
+        pilot, most = self.estimate.samples, self._measuring_budget() * self.options.effort
         if not self.estimate.rate().seen or (affordable := most / self.work) < 1:
             return
-        scale = min(max((self._error() / self.options.precision) ** 2, 1), affordable)
+        scale = min(max(self._growth_for(self.options.precision), 1), affordable)
         fresh = [Sample(old.stratum, (*self._seed, 1, number)) for number, old in enumerate(pilot)]
         end = int(self.work * (1 + scale))
         for old, new in zip(pilot, fresh, strict=True):
@@ -169,7 +178,7 @@ class Estimator:
         """Crashes are common, so count the epochs that have one."""
         schedule = replace(self.stage.schedule, seed=int(np.random.default_rng((*self._seed, 2)).integers(2**62)))
         chance = min(self.estimate.per_epoch().estimate, 0.9)
-        wanted = max((1 - chance) / (chance * self.options.precision**2), _FIRST_TRIES)
+        wanted = max((1 - chance) / (chance * self.options.precision**2), _FEWEST_EPOCHS)
         cost = schedule.per_epoch * self._costs.typical(min(schedule.batch_size, schedule.dealt))
         rate = self.estimate.rate()
         epochs, crashed = int(min(wanted, _MEASURING * self.options.effort / cost)), 0

@@ -11,6 +11,7 @@ from lidaraudit.config.load import load_config
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
+from lidaraudit.repair.choose import Choice, choose_pruning
 from lidaraudit.replay.stage import Stages
 from lidaraudit.results.risk import Remedy, RemedyKind, RiskResult
 from lidaraudit.risk.forecast import forecast
@@ -30,6 +31,11 @@ _KEEP_LINKS = (
 )
 
 
+def _pruned(choice: Choice) -> str:
+    nodes, clouds = sum(map(len, choice.removed.values())), len(choice.removed)
+    return f"{nodes:,} isolated superpoint{'s' * (nodes > 1)} from {clouds:,} cloud{'s' * (clouds > 1)}"
+
+
 class Remedies:
     def __init__(
         self, variants: Variants, risk: RiskResult, options: RiskOptions, inputs: Sequence[str], progress: Progress
@@ -37,6 +43,7 @@ class Remedies:
         """`inputs` are the arguments that give `lidaraudit fix` the same clouds and config."""
         self._variants, self._risk, self._inputs, self._progress = variants, risk, inputs, progress
         self._options = replace(options, precision=max(options.precision, _PRECISION), effort=options.effort * _EFFORT)
+        self._asked = options
         self._train = variants.stages.by_split["train"]
         self._setting = self._train.engine.chain.setting
 
@@ -46,13 +53,17 @@ class Remedies:
             yield from self._change_crops()
             yield from self._keep_links()
         yield from self._drop_level()
+        yield from self._prune()
         yield from self._exclude()
 
     def _forecast(self, stages: Stages) -> RiskResult:
-        def progress(_: str, done: int, total: int) -> None:
-            self._progress("Measuring remedies", done, total)
+        result = forecast(stages, self._risk.epochs, self._options, self._report, mapped=False)
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result
 
-        return forecast(stages, self._risk.epochs, self._options, progress, mapped=False)
+    def _report(self, _: str, done: int, total: int) -> None:
+        self._progress("Measuring remedies", done, total)
 
     def _measured(self, name: str, kind: RemedyKind, summary: str, change: str, stages: Stages) -> Remedy:
         after = self._forecast(stages)
@@ -108,9 +119,20 @@ class Remedies:
         known, top = self._variants.stages.config.model_levels, self._setting.top
         if (used := known or _USUAL_MODEL_LEVELS) < top:
             levels = f"level {top}" if used + 1 == top else f"levels {used + 1} to {top}"
-            summary = f"Remove {levels}, " + ("which the model does not use" if known else "if the model stops below")
+            summary = f"Remove {levels}, " + (
+                "which the model does not use" if known else f"if the model ends at level {used}"
+            )
+            start = self._forecast(self._variants.up_to_level(used))
+            choice = choose_pruning(self._variants, start, self._asked, self._report, used)
+            summary += f", and prune {_pruned(choice)}" if choice.removed else ""
+            after = self._forecast(choice.stages) if choice.removed else start
             change = self._fix("--drop-level", str(used + 1))
-            yield self._measured("drop-level", "data", summary, change, self._variants.up_to_level(used))
+            yield Remedy("drop-level", "data", summary, change, after.per_epoch, after.per_run)
+
+    def _prune(self) -> Iterator[Remedy]:
+        choice = choose_pruning(self._variants, self._risk, self._asked, self._report)
+        if choice.removed:
+            yield self._measured("prune", "data", f"Prune {_pruned(choice)}", self._fix(), choice.stages)
 
     def _exclude(self) -> Iterator[Remedy]:
         """Whole tiles, since SPT lists those and not their pieces. Each round takes the worst of what is left."""
