@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
 from tests.cli.running import CONFIG, REPORTED, damaged, spawn
 from tests.paths import SYNTHETIC
-from tests.repair.tiles import contents
+from tests.repair.tiles import contents, names_in
 
 HASH = "5d1c0b7e9a4f4e62b83a7c90f1d26e48"
 QUICK = {"config": CONFIG, "effort": 0.1, "max_risk": 0.2, "workers": 1}
@@ -67,7 +66,7 @@ def test_the_copy_is_a_whole_tree_of_links_and_the_override_names_it():
         assert (new / path).resolve() == (root / path).resolve()
     for path in ("processed/pre_filter.pt", f"processed/test/{HASH}", cloud("", "train", "lake")):
         assert (new / path).resolve(strict=True).is_relative_to(new.resolve())
-    assert (os.listdir(new / "processed" / "train"), "f" * 32 in run.out) == ([HASH], True)
+    assert (names_in(new / "processed" / "train"), "f" * 32 in run.out) == ([HASH], True)
     assert cloud(new, "train", "lake").stat().st_mtime == cloud(root, "train", "lake").stat().st_mtime
     (record,) = json.loads(Path("my copy, é/fix.json").read_text())["pruned"]
     lost = [read_cloud(cloud(home, "train", "lake")).indices(0, "y").sum(axis=0) for home in (root, new)]
@@ -115,7 +114,7 @@ def test_a_cloud_that_would_lose_too_much_is_listed_for_exclusion():
 def test_a_dry_run_says_what_the_real_one_does():
     paths = [SYNTHETIC / "spt2.1" / "lake.h5"]
     dry = api.fix(paths, out="out", dry_run=True, **QUICK)
-    assert (os.listdir(), "Nothing was written" in api.render(dry)) == ([], True)
+    assert (names_in(), "Nothing was written" in api.render(dry)) == ([], True)
     real = api.fix(paths, out="out", **QUICK)
     assert (real.repair.pruned, real.repair.data_dir) == (dry.repair.pruned, None)
     assert dry.repair.pruned[0].points == points(paths[0]) - points(Path("out/lake.h5")) > 0
@@ -148,4 +147,4 @@ def test_what_cannot_be_done_is_refused(options, complaint):
     root = tree(train=["lake"])
     with pytest.raises(api.AuditError, match=complaint):
         api.fix(root / "processed", **QUICK, **options)
-    assert (os.listdir(), os.listdir("data")) == (["data"], ["lidar"])
+    assert (names_in(), names_in("data")) == (["data"], ["lidar"])

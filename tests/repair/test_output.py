@@ -1,6 +1,5 @@
 """A run that is killed, or that runs out of room, leaves its input alone and nothing that looks complete."""
 
-import os
 import signal
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import laspy
 import pytest
 
 from tests.cli.running import CONFIG, clouds, spawn
-from tests.repair.tiles import contents, square, write_tile
+from tests.repair.tiles import contents, names_in, square, write_tile
 
 # The signal comes as soon as the first file has been written.
 _SIGNAL = """
@@ -35,18 +34,18 @@ def command(request):
 def test_a_killed_run_leaves_only_a_hidden_draft(command):
     before = contents("in")
     assert spawn(*command, prelude=_SIGNAL.format(int(signal.SIGKILL))).status == -signal.SIGKILL
-    (draft,) = set(os.listdir()) - {"in"}
+    (draft,) = set(names_in()) - {"in"}
     assert (draft.startswith("."), draft.endswith(".partial"), contents("in")) == (True, True, before)
     assert any(path.is_file() for path in Path(draft).rglob("*"))
 
 
 def test_an_interrupted_run_leaves_nothing(command):
     assert spawn(*command, prelude=_SIGNAL.format(int(signal.SIGINT))).status == 130
-    assert os.listdir() == ["in"]
+    assert names_in() == ["in"]
 
 
 def test_a_full_disk_leaves_nothing(command):
     before = contents("in")
     run = spawn(*command, prelude=_SMALL_DISK)
-    assert (run.status, os.listdir(), contents("in")) == (2, ["in"], before)
+    assert (run.status, names_in(), contents("in")) == (2, ["in"], before)
     assert ("Cannot write out" in run.err, "Traceback" in run.err) == (True, False)

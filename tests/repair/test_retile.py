@@ -12,7 +12,7 @@ import pytest
 from lidaraudit import api
 from tests.cli.running import damaged, spawn
 from tests.paths import REFERENCE, SAMPLE, SYNTHETIC, needs_reference
-from tests.repair.tiles import contents, records_of, square, tiles_in, write_tile
+from tests.repair.tiles import contents, names_in, records_of, square, tiles_in, write_tile
 
 
 def kept(audit):
@@ -192,7 +192,7 @@ def test_what_cannot_be_done_is_refused(options, complaint):
     damaged("used/notes.txt")
     with pytest.raises(api.AuditError, match=complaint):
         api.retile("in", **options)
-    assert sorted(path.name for path in Path().iterdir()) == ["in", "link", "used"]
+    assert names_in() == ["in", "link", "used"]
 
 
 def test_it_needs_few_open_files_and_no_torch():
@@ -207,7 +207,7 @@ def test_the_working_folder_can_be_the_output(monkeypatch):
     Path("out").mkdir()
     monkeypatch.chdir("out")
     api.retile(SAMPLE, out=".", min_points=1)
-    assert sorted(path.name for path in Path().iterdir()) == ["raw", "retile.json"]
+    assert names_in() == ["raw", "retile.json"]
 
 
 @needs_reference

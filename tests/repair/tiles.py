@@ -40,3 +40,7 @@ def records_of(paths):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def names_in(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
