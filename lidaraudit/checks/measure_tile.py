@@ -158,7 +158,9 @@ def _with_parts(facts: TileFacts, points: Points, probe: Probe) -> TileFacts:
         measured = Part(name.lstrip("_"), part.count)
         if part.count >= FEWEST_POINTS:
             if probe.ground:
-                measured = replace(measured, failed_fit=failed_ground_fit(part, probe.ground, probe.voxel, origin))
+                # SPT converts no units, and `coordinate-units` only warns, so this crash is sought in the file's own.
+                fit = failed_ground_fit(replace(part, step=part.scale), probe.ground, probe.voxel, origin)
+                measured = replace(measured, failed_fit=fit)
             try:
                 cells = _survey(part)
                 measured = _with_shape(measured, cells, probe)

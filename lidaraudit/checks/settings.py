@@ -158,7 +158,8 @@ class Settings:
 
     def _ground(self) -> GroundFilter | None:
         params = self.step("GroundElevation")
-        if not positive(params.get("scale")) or params.get("model", "ransac") != "ransac":
+        skipped = self.generation == 3 and not positive(params.get("scale"))
+        if not params or skipped or params.get("model", "ransac") != "ransac":
             return None
         threshold = params.get("z_threshold")
         if not isinstance(threshold, int | float) or math.isnan(threshold):

@@ -46,7 +46,8 @@ def ground_fit(tile: Tile, settings: Settings) -> Iterator[Problem]:
 
     It raises `ValueError` on CPU and fits a wrong plane without a word on CUDA. One deep noise point is enough.
     Candidates are the voxels within `threshold` (up to SPT 2.0) or `z_threshold` of the lowest, and only one for each
-    cell of `xy_grid` where that is set. Grids start at the tile's first point, as with SPT's own readers.
+    cell of `xy_grid` where that is set. Grids start at the tile's first point, as with SPT's own readers. Coordinates
+    in feet are taken as they are, as SPT takes them. In SPT 3, `scale <= 0` skips the fit; SPT 2 makes it anyway.
     """
     failed, ground = [(p, p.failed_fit) for p in tile.facts.parts if p.failed_fit], settings.probe.ground
     if failed and ground:
@@ -70,8 +71,9 @@ def uneven_ground(tile: Tile, settings: Settings) -> Iterator[Problem]:
     """The terrain is far from the single plane that the config assumes.
 
     Elevation is measured from that plane, so hills are predicted as buildings. The terrain is taken as the lowest
-    point of each patch of up to 30 m. The check fires when its heights above the best plane, less the highest and the
-    lowest twentieth, span more than `ground_deviation` metres. An even slope is a plane.
+    point of each patch of 20 to 30 m, which is wider than most roofs. The check fires when its heights above the best
+    plane, less the highest and the lowest twentieth, span more than `ground_deviation` metres. An even slope is a
+    plane.
     """
     most = settings.thresholds.ground_deviation
     if uneven := [part for part in tile.facts.parts if part.relief > most and not part.failed_fit]:

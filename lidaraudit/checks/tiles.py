@@ -94,7 +94,8 @@ def coordinate_units(tile: Tile, settings: Settings) -> Iterator[Problem]:
     for positions or for heights, is a warning. So is a tile with no CRS whose spacing suggests either: less than one
     unit across and yet tall or very dense, or with points more than 2 units apart.
 
-    The other checks measure a tile in feet as if it had been converted. They cannot measure one in degrees.
+    Apart from `ground-fit`, the other checks measure a tile in feet as if it had been converted. They cannot measure
+    one in degrees.
     """
     facts, crs = tile.facts, tile.facts.crs
     named = f"The CRS ({crs.name})" if crs.name else "The CRS"

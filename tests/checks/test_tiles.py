@@ -115,6 +115,30 @@ def test_ground_fit_with_a_grid_or_no_fit():
         assert not result.findings and "ground-fit" in {skipped.check for skipped in result.skipped}
 
 
+def test_spt_2_fits_the_ground_whatever_the_scale():
+    tile("data/deep.las", plus(ground(), [50, 50, -9]))
+    assert fired(scan(config=config(fit={"threshold": 5, "scale": 0}))) == {"deep": "ground-fit"}
+
+
+@pytest.mark.parametrize(("crs", "factors"), [(2994, (1 / 0.3048,) * 3), ("EPSG:2991+6360", (1, 1, 1 / 0.3048))])
+def test_the_ground_fit_is_judged_in_the_units_that_spt_reads(crs, factors):
+    tile("data/ten_feet.las", plus(ground(), [50, 50, -3]) * factors, crs=crs)
+    tile("data/three_feet.las", plus(ground(), [50, 50, -1]) * factors, crs=crs)
+    found = fired(scan(config=config()))
+    assert found == {"ten_feet": "ground-fit coordinate-units?", "three_feet": "coordinate-units?"}
+
+
+@pytest.mark.parametrize("tiling", [1, 2, 3, 4])
+def test_roofs_are_not_terrain_however_small_the_sub_tile(tiling):
+    towns = [SYNTHETIC / "raw" / f"town_{name}.laz" for name in "ab"]
+    assert not scan(towns, config=config(xy_tiling=tiling), select=["uneven-ground"]).findings
+
+
+def test_a_far_flock_is_not_terrain():
+    tile("data/flock.las", plus(ground(), ground(8, 8, corner=(300, 300)) + np.array([0, 0, 40])))
+    assert fired(scan(config=config())) == {"flock": "isolated-island?"}
+
+
 def test_uneven_ground():
     xyz = ground(200, 200)
     x, y, _ = xyz.T
@@ -127,7 +151,9 @@ def test_uneven_ground():
     }
     for name, height in heights.items():
         tile(f"data/{name}.las", xyz + height[:, None] * (0, 0, 1))
-    assert fired(scan(config=config())) == {"hill": "uneven-ground?", "valley": "uneven-ground?"}
+    small = ground(60, 60)
+    tile("data/small.las", small + 10 * np.sin(small[:, :1] / 10) * (0, 0, 1))
+    assert fired(scan(config=config())) == dict.fromkeys(["hill", "valley", "small"], "uneven-ground?")
 
 
 def test_sparse_tile():

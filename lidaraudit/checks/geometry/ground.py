@@ -78,17 +78,32 @@ def _lowest(points: Points, metres: float) -> np.ndarray:
 def relief(cells: Cells) -> tuple[float, np.ndarray]:
     """Metres between the low and the high ground once the best plane is taken away, and the integers of a far spot."""
     bottoms = cells.keys[run_starts(cells.keys // cells.grid.shape[2])]
-    index = np.stack(np.unravel_index(bottoms, cells.grid.shape), axis=1)
-    patch = index[:, :2] // np.clip(np.array(cells.grid.shape[:2]) // 5, 1, _PATCH)
-    patch_keys = patch[:, 0] * cells.grid.shape[1] + patch[:, 1]
-    order = np.lexsort((_off_plane(index), patch_keys))
-    index = index[order[run_starts(patch_keys[order])]]
+    index = _on_the_ground(np.stack(np.unravel_index(bottoms, cells.grid.shape), axis=1), cells.grid.shape)
+    if not len(index):
+        return 0.0, cells.grid.points.low
     heights = _off_plane(index) * cells.grid.metres[2]
     order = np.argsort(heights)
     # The extremes are left out: they are noise below the ground, or a hall that covers a whole patch.
     low, high = order[len(order) // 20], order[-1 - len(order) // 20]
     spot = index[high if heights[high] >= -heights[low] else low]
     return float(heights[high] - heights[low]), (spot + 0.5) * cells.grid.size + cells.grid.points.low
+
+
+def _on_the_ground(bottoms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Of the columns' bottom cells, the lowest of each patch. Patches overlap, and have points in every column.
+
+    So a roof at the tile's rim, or a flock beyond it, never has a patch to itself.
+    """
+    side = _PATCH if max(shape[:2]) > 3 * _PATCH else _PATCH - 1  # a small tile has room for too few wide ones
+    row = shape[1] + side  # spare columns keep a patch from wrapping round into the next row
+    keys, heights = bottoms[:, 0] * row + bottoms[:, 1], _off_plane(bottoms)
+    corners, lowest = keys, np.arange(len(keys))
+    for x, y in np.ndindex(min(side, shape[0]), min(side, shape[1])):
+        wanted = corners + x * row + y
+        found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        filled = keys[found] == wanted
+        corners, lowest = corners[filled], np.where(heights[found] < heights[lowest], found, lowest)[filled]
+    return bottoms[np.flatnonzero(np.bincount(lowest))]
 
 
 def _off_plane(places: np.ndarray) -> np.ndarray:
