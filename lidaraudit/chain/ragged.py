@@ -56,9 +56,12 @@ def bounds(owner: Tensor, owners: int) -> Tensor:
 
 def run_sums(values: Tensor, starts: Tensor) -> Tensor:
     """The sum of each run. Integers only, so that no device's order of addition shows."""
-    running = values.new_zeros((len(values) + 1, *values.shape[1:]), dtype=torch.int64)
-    torch.cumsum(values, 0, dtype=torch.int64, out=running[1:])
-    return pick(running, starts).diff(dim=0)
+    # Columns are laid end to end, since CUDA would sum each one down its rows with a single thread.
+    running = values.new_zeros(values.numel() + 1, dtype=torch.int64)
+    torch.cumsum(values.t().reshape(-1), 0, dtype=torch.int64, out=running[1:])
+    if values.dim() == 1:
+        return pick(running, starts).diff()
+    return running[starts[:, None] + arange(values.shape[1], starts) * len(values)].diff(dim=0)
 
 
 def find(ordered: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from lidaraudit.chain.batches import Batches, Centres
 from lidaraudit.chain.crops import Copies, Crop, Found, HopCrop, RadiusCrop, Searches
 from lidaraudit.chain.edges import has_edges
 from lidaraudit.chain.plan import Chain
-from lidaraudit.chain.ragged import bounds, pick, run_sums, where
+from lidaraudit.chain.ragged import arange, bounds, pick, run_sums, where
 from lidaraudit.chain.skeletons import Skeletons
 from lidaraudit.formats.skeleton import BLOCK
 
@@ -51,23 +51,41 @@ class Patch:
 
     crops: float
     """Or clouds, when there is no crop."""
-    top_nodes: int
-    """Aimed at in each of those."""
+    top_nodes: int | None
+    """Aimed at in each of those. None takes them whole, which still saves weighing and ranking their nodes."""
+    least_yield: float = 0
+    """The share of batches that it must prove to repay its cost."""
 
 
-PATCHES = (Patch(crops=1, top_nodes=64), Patch(crops=1, top_nodes=192), Patch(crops=math.inf, top_nodes=192))
+_NARROW, _WIDE = 64, 192
+PATCHES = (Patch(1, _NARROW), Patch(1, _WIDE), Patch(math.inf, _WIDE), Patch(math.inf, None, least_yield=0.5))
 """Tried in turn. Below about 50 top-level nodes, the safe share is too small to leave an edge."""
+
+_FAIR_TRIAL = 256  # batches
 
 
 class Shortcut:
     def __init__(self, outline: Outline, skeletons: Skeletons, patch: Patch) -> None:
         self.outline, self.patch, crop = outline, patch, outline.crop
         # These only choose where the attempt is worth making, and its size. No verdict depends on them.
-        self._share = patch.top_nodes / skeletons.levels[skeletons.top].count.double()
+        self._tried = self._proved = 0
+        top_nodes = skeletons.levels[skeletons.top].count.double()
+        self._share = (patch.top_nodes or top_nodes) / top_nodes
         self.promising = self._share <= 0.5
-        if isinstance(crop, RadiusCrop):
+        if not patch.top_nodes:
+            self.promising = ((top_nodes < 2 * _WIDE) | isinstance(crop, RadiusCrop)) & bool(outline.thinnings)
+        elif isinstance(crop, RadiusCrop):
             cropped = min(patch.crops, crop.draw.k) * math.pi * min(crop.radius, 1e18) ** 2
             self.promising &= self._share * skeletons.area <= cropped
+
+    def unproved(self, batches: Batches) -> Tensor:
+        """The numbers of the batches that it leaves in doubt."""
+        if self._tried >= _FAIR_TRIAL and self._proved < self.patch.least_yield * self._tried:
+            return arange(len(batches), batches.streams)
+        left = where(~self.proves(batches))
+        self._tried += len(batches)
+        self._proved += len(batches) - len(left)
+        return left
 
     def proves(self, batches: Batches) -> Tensor:
         """A mask of batches that are certain to be ok."""
@@ -104,8 +122,10 @@ class Shortcut:
             tried = centres.take(where((centres.turn < self.patch.crops) & pick(self.promising, centres.cloud)))
             own = Searches.own(tried)
         if isinstance(crop, RadiusCrop):
-            ball, wanted = crop.ball(batches, tried, own), (self._share * batches.skeletons.area / math.pi).float()
-            ball = replace(ball, squared_radius=ball.squared_radius.minimum(pick(wanted, tried.cloud)))
+            ball = crop.ball(batches, tried, own)
+            if self.patch.top_nodes:
+                wanted = (self._share * batches.skeletons.area / math.pi).float()
+                ball = replace(ball, squared_radius=ball.squared_radius.minimum(pick(wanted, tried.cloud)))
             patch = crop.regrown(batches, tried, crop.find(batches, tried, own, ball))
             return patch, self._most_nodes(crop, batches, centres), _restores_links(crop, batches, centres)
         if isinstance(crop, Copies):

@@ -16,25 +16,24 @@ MAX_BOUND = 1_000_000
 
 @dataclass(frozen=True)
 class Quota:
-    """How many of a group's members `SampleSubNodes` and `SampleEdges` keep."""
+    """How many of a group's members `SampleSubNodes` and `SampleEdges` keep. `0 <= n_min <= n_max`."""
 
     n_min: int
     n_max: int
 
     def of(self, size: Tensor) -> Tensor:
-        if self.n_max:
-            table = _tanh_table(self.n_max, size.device)
-            wanted = pick(table, size.clamp(max=len(table) - 1))
-        else:
-            wanted = size.double().sqrt().round().long()
-        return torch.minimum(wanted.clamp_(min=self.n_min), size)
+        if not self.n_max:
+            return size.double().sqrt_().round_().long()
+        table = _tanh_table(self, size.device)
+        return pick(table, size.clamp(max=len(table) - 1))
 
 
 @cache
-def _tanh_table(n_max: int, device: torch.device) -> Tensor:
+def _tanh_table(quota: Quota, device: torch.device) -> Tensor:
     # In float32, as SPT has it, tanh is exactly 1 from about 9 up.
-    size = torch.arange(10 * n_max + 1, device="cpu")
-    return (n_max * torch.tanh(size / n_max)).floor().long().to(device)
+    size = torch.arange(10 * quota.n_max + 1, device="cpu")
+    wanted = (quota.n_max * torch.tanh(size / quota.n_max)).floor().long()
+    return wanted.clamp(min=quota.n_min).minimum(size).to(device)
 
 
 @dataclass(frozen=True)
@@ -45,10 +44,10 @@ class Sizes:
     quotas: tuple[Quota, ...] = ()
 
     def of(self, stored: Tensor, node: Tensor) -> Tensor:
-        size = pick(stored, node).long() if self.counted is None else self.counted
+        size = pick(stored, node) if self.counted is None else self.counted
         for quota in self.quotas:
             size = quota.of(size)
-        return size
+        return size.long()
 
     def take(self, rows: Tensor) -> Sizes:
         return self if self.counted is None else replace(self, counted=pick(self.counted, rows))

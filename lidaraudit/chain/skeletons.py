@@ -28,7 +28,6 @@ class SkeletonLevel:
 
     def __init__(self, pack: Pack, entries: Sequence[Entry], level: int, device: torch.device) -> None:
         self._pack, self._entries, self._level, self._device = pack, entries, level, device
-        self._loaded: dict[str, Tensor] = {}
         self.start = self._starts("stored")
         self.count = torch.tensor([entry.summary.nodes[level] for entry in entries], device=device)
         self.edges = torch.tensor([entry.summary.edges[level] for entry in entries], device=device)
@@ -36,12 +35,13 @@ class SkeletonLevel:
 
     def __getitem__(self, name: str) -> Tensor:
         """A column of `formats.skeleton`. On a CPU it stays mapped from its file."""
-        if name not in self._loaded:
+        column, loaded = column_name(self._level, name), self._pack.loaded
+        if (key := (str(self._device), column)) not in loaded:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-                mapped = torch.from_numpy(np.asarray(self._pack.columns[column_name(self._level, name)]))
-            self._loaded[name] = mapped.to(self._device)
-        return self._loaded[name]
+                mapped = torch.from_numpy(np.asarray(self._pack.columns[column]))
+            loaded[key] = mapped.to(self._device)
+        return loaded[key]
 
     def _starts(self, name: str) -> Tensor:
         column = column_name(self._level, name)

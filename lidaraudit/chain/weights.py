@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lidaraudit.chain import draws
 from lidaraudit.chain.batches import Batches
-from lidaraudit.chain.ragged import bounds, pick, run_sums
+from lidaraudit.chain.ragged import pick, run_sums
 from lidaraudit.chain.selection import needing_parents
 
 
@@ -47,7 +47,7 @@ def size_score(size: Tensor) -> Tensor:
 def _size_scores(batches: Batches, level: int) -> Tensor:
     size = batches.voxels(batches.node_size if batches.setting.rules.weighs_by_node_size else None)
     for below in range(1, level):
-        size = run_sums(size, bounds(batches.parent_rows(below), len(batches.rows[below + 1])))
+        size = size.new_zeros(len(batches.rows[below + 1])).index_add_(0, batches.parent_rows(below), size)
     return size_score(size)
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Pack:
     entries: dict[str, Entry]
     columns: dict[str, np.ndarray]
     folder: Path
+    loaded: dict[tuple[str, str], Any] = field(default_factory=dict, compare=False, repr=False)
+    """Columns as tensors, by device and name, so that the splits share one copy on a GPU."""
 
 
 def column_name(level: int, name: str) -> str:

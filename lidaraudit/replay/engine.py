@@ -34,6 +34,10 @@ class Failed:
     centres: tuple[Centre, ...]
 
 
+class BatchTooLargeError(AuditError):
+    pass
+
+
 class Pacer:
     """Learns how many batches one kind of work should take at a time. No result depends on it."""
 
@@ -52,7 +56,14 @@ class Pacer:
             except OverBudgetError:
                 if len(piece) == 1:
                     needed = workspace.peak * BYTES_PER_ROW >> 20
-                    raise AuditError(f"A single batch needs over {needed:,} MiB of memory. Raise --memory.") from None
+                    message = f"A single batch needs over {needed:,} MiB of memory. Raise --memory."
+                    raise BatchTooLargeError(message) from None
+                self.size = len(piece) // 2
+                continue
+            except torch.cuda.OutOfMemoryError:  # another program took what was free
+                if len(piece) == 1:
+                    raise AuditError("The GPU has no room for a single batch. Free it, or use --device cpu.") from None
+                self.target = max(min(self.target, workspace.peak) // 2, 1)
                 self.size = len(piece) // 2
                 continue
             fitting = len(piece) * self.target // max(workspace.peak, piece.clouds.numel())
@@ -65,15 +76,21 @@ class Engine:
     def __init__(self, chain: Chain, skeletons: Skeletons, budget: int, *, shortcuts: bool = True) -> None:
         self.chain, self.skeletons, self.budget = chain, skeletons, budget
         affordable = min(_MOST_THREADS, budget // _LEAST_PER_THREAD) if skeletons.device.type == "cpu" else 1
-        self._threads = max(min(torch.get_num_threads(), affordable), 1)
         self._lean = chain.without_late_edge_work()
         outline = outline_of(chain) if shortcuts else None
         attempts = [Shortcut(outline, skeletons, patch) for patch in PATCHES] if outline else []
-        self.shortcuts = [(attempt, self.pacer()) for attempt in attempts if attempt.promising.any()]
-        self._judging, self._explaining = self.pacer(), self.pacer()
+        self.shortcuts = [attempt for attempt in attempts if attempt.promising.any()]
+        self._share_budget(max(min(torch.get_num_threads(), affordable), 1))
+
+    def _share_budget(self, threads: int) -> None:
+        self._threads = threads
+        self._judging, self._explaining, *self._proving = (
+            Pacer(self.budget // threads, self.skeletons.device) for _ in range(2 + len(self.shortcuts))
+        )
 
     def pacer(self) -> Pacer:
-        return Pacer(self.budget // self._threads, self.skeletons.device)
+        """For work that has the whole budget to itself."""
+        return Pacer(self.budget, self.skeletons.device)
 
     def start(self, trials: Trials, workspace: Workspace, *, trace: bool = False) -> Batches:
         return Batches.start(self.chain.setting, self.skeletons, trials, workspace, trace=trace)
@@ -84,7 +101,13 @@ class Engine:
 
     def failures(self, trials: Trials) -> list[Failed]:
         """The batches that are not ok, in order."""
-        shares = self._side_by_side(self._failures, trials.to(self.skeletons.device))
+        try:
+            shares = self._side_by_side(self._failures, trials.to(self.skeletons.device))
+        except BatchTooLargeError:
+            if self._threads == 1:
+                raise
+            self._share_budget(1)
+            return self.failures(trials)
         return [Failed(first + trial, *rest) for first, failed in shares for trial, rest in failed]
 
     def _side_by_side(self, work: Callable[[Trials], Result], trials: Trials) -> list[tuple[int, Result]]:
@@ -103,7 +126,7 @@ class Engine:
 
     def _failures(self, trials: Trials) -> list[tuple[int, tuple[Failure, tuple[Centre, ...]]]]:
         doubtful = arange(len(trials), trials.streams)
-        for shortcut, pacer in self.shortcuts:
+        for shortcut, pacer in zip(self.shortcuts, self._proving, strict=True):
             doubtful = doubtful[self._unproved(shortcut, pacer, trials[doubtful])]
         numbers = doubtful.tolist()
         return [
@@ -113,8 +136,8 @@ class Engine:
         ]
 
     def _unproved(self, shortcut: Shortcut, pacer: Pacer, trials: Trials) -> Tensor:
-        pieces = pacer.map(lambda piece, workspace: shortcut.proves(self.start(piece, workspace)), trials)
-        return torch.cat([trials.streams[:0], *(first + where(~proved) for first, proved in pieces)])
+        pieces = pacer.map(lambda piece, workspace: shortcut.unproved(self.start(piece, workspace)), trials)
+        return torch.cat([trials.streams[:0], *(first + unproved for first, unproved in pieces)])
 
     def _judge(self, trials: Trials, workspace: Workspace) -> list[tuple[int, Failure, tuple[Centre, ...]]]:
         verdicts = judge(self._lean, self.start(trials, workspace))

@@ -13,6 +13,7 @@ from lidaraudit.config.training import STAGES, TrainingConfig
 from lidaraudit.replay.options import Batching, ReplayOptions
 
 _CLOUD_ORDER, _BATCH_ORDER = -2, -3  # beside the batches, which branch from their epoch as 0, 1, 2...
+_MOST_PLACES = 1 << 18  # clouds in the batches of one block, whose planning is outside the workspace
 
 
 def epoch_streams(seed: int, split: str, epochs: Tensor) -> Tensor:
@@ -63,8 +64,8 @@ class Schedule:
         return min(self.dealt - (self.steps - 1) * self.batch_size, self.batch_size)
 
     def blocks(self, epochs: int, batches: int) -> Iterator[tuple[int, Trials]]:
-        """Whole epochs, about `batches` at a time, each with the number of its first batch in the run."""
-        stride = max(batches // self.per_epoch, 1)
+        """Whole epochs, up to `batches` at a time, each with the number of its first batch in the run."""
+        stride = max(min(batches // self.per_epoch, _MOST_PLACES // (self.dealt * self.processes)), 1)
         for first in range(0, epochs, stride):
             yield first * self.per_epoch, self.trials(first, min(first + stride, epochs))
 

@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import Workspace
-from lidaraudit.replay.engine import Engine
+from lidaraudit.chain.skeletons import Skeletons
+from lidaraudit.errors import AuditError
+from lidaraudit.replay import engine as engine_module
+from lidaraudit.replay.engine import Engine, Pacer
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, stage_of, step, stock_chain
 
 CHAINS = {
@@ -99,5 +103,66 @@ def test_the_shortcut_proves_healthy_batches(layout):
     stage = stage_of([city(layout, "city.h5")], stock_chain(r=90))
     start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
     with torch.device("meta"):
-        proved = [shortcut.proves(start) for shortcut, _ in stage.engine.shortcuts]
+        proved = [shortcut.proves(start) for shortcut in stage.engine.shortcuts]
     assert torch.stack(proved).any(0).sum() >= 80
+
+
+@each_layout
+def test_the_shortcut_proves_healthy_batches_of_small_clouds(layout):
+    stage = stage_of(clouds(layout, "town_a", "town_b", "birds", "sliver"), stock_chain(k=4))
+    start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
+    assert stage.engine.shortcuts[-1].proves(start).sum() >= 80
+
+
+SMALL_CHAINS = {
+    "covers most of a cloud": stock_chain(r=90, k=1),
+    "joined": stock_chain(r=90, k=1, disjoint=False),
+    "drops nothing at times": [*stock_chain(r=50)[:2], step("SampleSegments", ratio=0.012, by_size=True), FEATURES],
+    "capped at times": [*stock_chain(r=50)[:2], capped(1500), SEGMENTS, FEATURES],
+}
+
+
+@pytest.mark.parametrize("chain", SMALL_CHAINS.values(), ids=SMALL_CHAINS)
+def test_the_shortcut_proves_no_batch_whose_links_break(chain):
+    stage = stage_of(clouds("spt3", "town_a"), chain)
+    trials = stage.schedule.trials(0, 200)
+    plain = Engine(stage.engine.chain, stage.engine.skeletons, 1 << 30, shortcuts=False)
+    failed = [each.trial for each in plain.failures(trials)]
+    proved = stage.engine.shortcuts[-1].proves(stage.engine.start(trials, Workspace()))
+    assert failed
+    assert proved.any()
+    assert not proved[failed].any()
+
+
+def test_a_batch_too_large_for_one_of_many_threads_gets_the_whole_budget(threads, monkeypatch):
+    monkeypatch.setattr(engine_module, "_LEAST_PER_THREAD", 1)
+    stage = stage_of(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
+    trials, workspace = stage.schedule.trials(0, 70), Workspace()
+    list(stage.engine.states(trials[:1], workspace))
+    threads(8)
+    tight = Engine(stage.engine.chain, stage.engine.skeletons, workspace.peak * engine_module.BYTES_PER_ROW)
+    assert tight.failures(trials) == stage.engine.failures(trials) != []
+
+
+def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
+    def work(piece, workspace):
+        workspace.claim(len(piece))
+        if len(piece) > room:
+            raise torch.cuda.OutOfMemoryError
+        return piece.streams.tolist()
+
+    trials = Trials(torch.zeros(100, 1, dtype=torch.int64), torch.arange(100))
+    room = 5
+    pieces = Pacer(1 << 30, torch.device("cpu")).map(work, trials)
+    assert [stream for _, streams in pieces for stream in streams] == list(range(100))
+    room = 0
+    with pytest.raises(AuditError, match="no room for a single batch"):
+        list(Pacer(1 << 30, torch.device("cpu")).map(work, trials))
+
+
+def test_splits_share_one_copy_of_the_skeletons_on_a_device():
+    skeletons = stage_of(clouds("spt3", "lake"), CHAINS["stock"]).engine.skeletons
+    first, second = (Skeletons(skeletons.pack, skeletons.keys, torch.device("meta")) for _ in range(2))
+    assert first.levels[1]["pos"] is second.levels[1]["pos"]
+    assert first.levels[1]["pos"].is_meta
+    assert not skeletons.levels[1]["pos"].is_meta
