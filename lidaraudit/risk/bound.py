@@ -22,6 +22,7 @@ _FREE_WORK = 2_000_000
 _WORK_PER_CLOUD = 400_000  # spent only while the bound is above what the caller needs
 _REFINED_SHARE = 0.97  # of the part of the bound that can still fall, in each round
 _SETTLED_SHARE = 0.05
+_MOST_STEERED = 4  # with a higher bound on a batch, plain tries tell more
 _MOST_REDRAW_FACTOR = 8  # past this, too many steered tries would repeat a centre
 
 
@@ -64,7 +65,7 @@ class _Kind:
 
     def strata(self, cells: Cells) -> list[Stratum]:
         sparse, *covering = (bound for bound, _ in self.terms(cells))
-        if not self.steerable or sparse + sum(covering) >= self.deal.per_epoch:
+        if not self.steerable or sparse + sum(covering) >= _MOST_STEERED * self.deal.per_epoch:
             return [Stratum(self.deal, sparse + sum(covering))]
         elsewhere = cells["covers"] & (self.cover == "any")
         return [

@@ -80,7 +80,9 @@ class Surveyor:
         whole["patch"], whole["danger"], whole["covers"] = patch.clip(_LEAST_PATCH), 1, self._minds_cover
         if not self._cropped:  # one cell stands for the cloud
             whole["first"], whole["count"] = whole["count"] // 2, 1
-        return Cells(_split(whole, np.full(len(whole), _FIRST_SIZE * _PIECES)))
+        cells = _split(whole, np.full(len(whole), _FIRST_SIZE * _PIECES))
+        cells["cramped"] = cells["count"] == 1
+        return Cells(cells)
 
     def refined(self, cells: Cells, chosen: np.ndarray) -> Cells:
         """With the marked cells split, or looked at more widely."""

@@ -7,6 +7,7 @@ from lidaraudit.replay.stage import Stage
 
 _BATCH = 100
 _NODES_PER_SQUARED_HOP = 20
+_FREE_EDGES = 4  # per node, before they take more work than the nodes do
 _STEERING = 5  # times the work of a plain trial
 
 
@@ -24,15 +25,17 @@ class Costs:
             self._across = chain.setting.rules.crops_across_clouds
         if isinstance(crop, HopCrop | RadiusCrop):
             self._whole, self._crops = nodes * bool(crop.draw.weights.kinds), crop.draw.k
+        edges = np.array([sum(summary.edges[1:]) for summary in summaries])
+        self._edge_work = np.maximum(edges / (_FREE_EDGES * nodes), 1)
 
     def of(self, clouds: np.ndarray) -> int:
         """A row per batch."""
         crops = self._crops / (1 if self._across else clouds.shape[1])
         return int(_BATCH * len(clouds) + self._whole[clouds].sum() + crops * self._cropped[clouds].sum())
 
-    @staticmethod
-    def of_steered(batches: int, nodes: int) -> int:
-        return _STEERING * (_BATCH * batches + nodes)
+    def of_steered(self, clouds: np.ndarray, nodes: np.ndarray) -> int:
+        """They list every edge, and `nodes` is what each batch's crops turned out to hold."""
+        return int(_STEERING * (_BATCH + nodes * self._edge_work[clouds].mean(1)).sum())
 
     def typical(self, width: int) -> float:
         return self.of(np.repeat(np.arange(len(self._whole))[:, None], width, 1)) / len(self._whole)

@@ -23,6 +23,7 @@ from lidaraudit.risk.strata import Hit
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
+_LEAST_ROUND = 100_000  # less work than this would cost as much
 _FIRST_TRIES = 16
 _FEWEST_EPOCHS = 64
 _RAREST = 1e-8  # crashes per epoch that are still looked for
@@ -151,7 +152,8 @@ class Estimator:
 
         while (left := (most := int(budget() * self.options.effort)) - self.work) > 0:
             sample = max(self.estimate.samples, key=gain)
-            self._extend(sample, max(min(sample.tries, int(left / each(sample))), _FIRST_TRIES), most)
+            work = min(max(sample.work, _LEAST_ROUND), left)
+            self._extend(sample, max(int(work / each(sample)), _FIRST_TRIES), most)
 
     def _extend(self, sample: Sample, tries: int, most: int) -> None:
         end = sample.tries + tries

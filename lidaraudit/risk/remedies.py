@@ -1,5 +1,6 @@
 """What would lower a run's risk, each with the risk measured after it, cheapest first."""
 
+import math
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -84,10 +85,21 @@ class Remedies:
         if isinstance(crop, HopCrop):
             yield from self._least_change("radius", "Crop {} hops out", step, "hops", (crop.hops + 1, crop.hops + 3))
             return
-        # A crop that covers its cloud breaks SPT 3, so there a smaller one may help too.
-        scales = (1.5, 0.7, 2, 0.5) if self._loses_links() else (1.5, 2)
-        radii = [float(f"{crop.radius * scale:.2g}") for scale in scales]
+        radii = [float(f"{radius:.2g}") for radius in self._radii(step, crop.radius)]
         yield from self._least_change("radius", "Crop with a radius of {}", step, "r", radii)
+
+    def _radii(self, step: int, radius: float) -> list[float]:
+        """Larger ones, unless the worst of it is SPT 3 breaking on crops that cover their cloud."""
+        failure = next(cause.failure for cause in self._risk.causes if cause.split == "train")
+        if not self._loses_links() or (failure.outcome, failure.step) != (
+            "broken",
+            self._train.engine.chain.name_of(step),
+        ):
+            return [1.5 * radius, 2 * radius]
+        worst = next(cloud.path for cloud in self._risk.clouds if cloud.split == "train")
+        x0, y0, x1, y1 = self._train.engine.skeletons.summaries[self._train.paths.index(worst)].core
+        covering = min(math.hypot(x1 - x0, y1 - y0) / 2, radius)
+        return [0.8 * covering, 0.6 * covering]
 
     def _least_change(self, name: str, summary: str, step: int, key: str, values: Iterable[float]) -> Iterator[Remedy]:
         """The first value that is enough, or else the best."""

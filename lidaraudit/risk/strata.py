@@ -112,7 +112,7 @@ class Sparse(Stratum):
         ]
         # Whatever crops no try has met, their tries would weigh no more than the bound on average.
         unmet = self.bound * redraw_factor(centres.sizes.min(), self.slots)
-        work = costs.of_steered(len(clouds), int(ledger.nodes.sum()))
+        work = costs.of_steered(clouds, ledger.nodes.cpu().numpy())
         return Outcome(len(clouds), work, hits, float((weight * ledger.most()).max(initial=unmet)))
 
 

@@ -1,0 +1,63 @@
+"""The forecast against plain replay: how much sooner it knows a rare rate, and how soon it clears healthy clouds."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.clouds import CLOUD_NAME, benchmark_config, recorded_chain, standard_clouds
+from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, measure
+from lidaraudit.config.load import load_config
+from lidaraudit.dataset.discover import discover
+from lidaraudit.replay.options import ReplayOptions
+from lidaraudit.replay.stage import Stages, prepare_stages
+from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.risk.forecast import forecast
+from lidaraudit.risk.options import RiskOptions
+
+REPORTED = ("town_a", "town_b", "birds", "sliver", "lake")
+ERROR = 0.2
+RARE_CROPS = 5  # which bring the reported dataset's rate to about 1e-5 an epoch
+
+
+def stages_for(folder: Path, generation: int, names: Sequence[str], batch_size: int, **crop: float) -> Stages:
+    """Synthetic clouds, with the reported chain."""
+    chain = recorded_chain(f"spt{generation}-lake")
+    next(step for step in chain if step["transform"] == "SampleRadiusSubgraphs")["params"].update(crop)
+    file = folder / "forecast.yaml"
+    file.write_text(json.dumps({"dataloader": {"batch_size": batch_size}, "on_device_train_transform": chain}))
+    config, options = load_config(file), ReplayOptions(cache=False)
+    paths = [SYNTHETIC / ("spt3" if generation == 3 else "spt2.0") / f"{name}.h5" for name in names]
+    with SkeletonStore(discover(paths, config=config), config, options) as store:
+        return prepare_stages(store, config, options)
+
+
+def rare_rate(folder: Path, generation: int) -> Iterator[Figure]:
+    stages = stages_for(folder, generation, REPORTED, 4, k=RARE_CROPS)
+    train, epochs = stages.by_split["train"], 2000
+    train.engine.failures(train.schedule.trials(0, 200))
+    start = time.perf_counter()
+    train.engine.failures(train.schedule.trials(0, epochs))
+    per_epoch, start = (time.perf_counter() - start) / epochs, time.perf_counter()
+    chance = forecast(stages, 800, RiskOptions(max_risk=1, precision=ERROR), mapped=False).per_epoch
+    seconds = time.perf_counter() - start
+    plain = per_epoch / (chance.estimate * ERROR**2)
+    figure = f"{chance.estimate:.2g} ({chance.low:.2g} to {chance.high:.2g}) an epoch in {seconds:.1f} s"
+    yield Figure(f"SPT {generation}, the reported clouds with {RARE_CROPS} crops: rate to {ERROR:.0%}", figure)
+    yield Figure(f"  sooner than plain replay's {plain:,.0f} s", f"{plain / seconds:,.0f}x", "100x")
+
+
+def healthy(folder: Path, generation: int, count: int) -> Figure:
+    clouds = standard_clouds(folder, count, generation)[0].parent
+    arguments = "risk", clouds, "--config", benchmark_config(folder, generation), "--no-cache", "--format", "json"
+    usage = measure([*LIDARAUDIT, *arguments], folder)
+    bound = json.loads(usage.output)["risk"]["per_run_interval"][1]
+    figure = f"at most {100 * bound:.2g}% in {usage.seconds:.0f} s, {usage.peak_bytes >> 20:,} MiB"
+    return Figure(f"SPT {generation}, 800 epochs of {count:,} x {CLOUD_NAME}", figure, "1% in 120 s")
+
+
+def run(folder: Path) -> Iterator[Figure]:
+    for generation in (2, 3):
+        yield from rare_rate(folder, generation)
+    for generation in (2, 3):
+        yield healthy(folder, generation, 140)

@@ -1,0 +1,38 @@
+"""The forecast beside a long plain replay. It takes several minutes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from scipy.stats import poisson
+
+from benchmarks.common import Figure
+from benchmarks.risk import REPORTED, stages_for
+from lidaraudit.risk.forecast import forecast
+from lidaraudit.risk.options import RiskOptions
+
+CRASHES, MOST_EPOCHS = 25, 250_000
+DATASETS = (
+    (REPORTED, 4, {}),
+    (("lake",), 1, {"k": 4}),
+    (("sliver",), 1, {"k": 3, "r": 35}),
+    (("birds",), 1, {"k": 3, "r": 22}),
+    (("lake", "sliver"), 2, {"k": 4, "r": 25}),
+    (("town_a", "islet", "sliver"), 2, {"k": 4, "r": 18}),
+)
+
+
+def run(folder: Path) -> Iterator[Figure]:
+    for generation in (2, 3):
+        for names, batch_size, crop in DATASETS:
+            stages = stages_for(folder, generation, names, batch_size, **crop)
+            chance = forecast(stages, 800, RiskOptions(max_risk=1, precision=0.05), mapped=False).per_epoch
+            stage, epochs = stages.by_split["train"], min(int(CRASHES / chance.value), MOST_EPOCHS)
+            crashed = {
+                (first + each.trial) // stage.schedule.per_epoch
+                for first, trials in stage.schedule.blocks(epochs, 1 << 14)
+                for each in stage.engine.failures(trials)
+                if not each.failure.silent
+            }
+            low, high = poisson.ppf(0.005, chance.low * epochs), poisson.ppf(0.995, chance.high * epochs)
+            what = f"SPT {generation}, {' '.join(names)} {crop or ''}: forecast {chance.value:.2g} an epoch"
+            yield Figure(what, f"{len(crashed)} of {epochs:,} epochs crashed", f"{low:.0f} to {high:.0f}")
