@@ -11,9 +11,9 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import IO, Any, TypeVar, cast
 
@@ -31,7 +31,9 @@ _TUNING = {
     # glibc would hand each file's arrays back to the kernel, and faulting them in again costs as much as reading them.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_ARENA_MAX": "1",  # each decoder thread's own would take 64 MB of a `ulimit -v`
 }
+_LIMITS = "Check the limits on memory and processes (`ulimit -a`), or use fewer --workers."
 
 
 def default_workers() -> int:
@@ -68,12 +70,16 @@ def run_tasks(
         finally:
             idle.put(worker)
 
+    def submit(item: Item) -> Future[tuple[Item, Result | UnreadableError]]:
+        with _starting_threads():
+            return threads.submit(run, item)
+
     waiting, threads = iter(items), ThreadPoolExecutor(len(pool))
     try:
-        running = {threads.submit(run, item) for item in islice(waiting, 2 * len(pool))}
+        running = set(map(submit, islice(waiting, 2 * len(pool))))
         while running:
             done, running = wait(running, return_when=FIRST_COMPLETED)
-            running |= {threads.submit(run, item) for item in islice(waiting, len(done))}
+            running |= set(map(submit, islice(waiting, len(done))))
             while done:
                 yield done.pop().result()
     finally:
@@ -99,7 +105,8 @@ class Worker:
             alarm.daemon = True
             try:
                 requests, replies = self.pipes()
-                alarm.start()
+                with _starting_threads():
+                    alarm.start()
                 pickle.dump(task, requests)
                 requests.flush()
                 failed, value = pickle.load(replies)
@@ -146,6 +153,14 @@ class Worker:
         return process.wait()
 
 
+@contextmanager
+def _starting_threads() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise AuditError(f"Cannot start a thread. {_LIMITS}") from error
+
+
 def _start() -> subprocess.Popen[bytes]:
     try:
         # In its own session a worker does not see Ctrl-C, which is the parent's to handle.
@@ -157,7 +172,7 @@ def _start() -> subprocess.Popen[bytes]:
             start_new_session=True,
         )
     except OSError as error:
-        raise AuditError(f"Cannot start a worker process: {error.strerror or error}.") from error
+        raise AuditError(f"Cannot start a worker process: {error.strerror or error}. {_LIMITS}") from error
 
 
 def serve() -> None:
@@ -182,5 +197,8 @@ def _answer(task: bytes) -> bytes:
         return pickle.dumps((False, UnreadableError("there is not enough memory to read it")))
     except AuditError as error:
         return pickle.dumps((True, AuditError(str(error))))
+    except ImportError as error:
+        cause = str(error.__cause__ or error).strip().rpartition("\n")[2]
+        return pickle.dumps((True, AuditError(f"A worker cannot load a library: {cause}. {_LIMITS}")))
     except Exception:
         return pickle.dumps((True, RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))

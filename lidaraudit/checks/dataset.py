@@ -19,7 +19,8 @@ def stale_cloud(survey: Survey, settings: Settings) -> Iterator[Problem]:
     """A raw tile is newer than its cloud, or one exists without the other.
 
     SPT skips a tile whose cloud exists, so training goes on with the old points and labels. A cloud's tile may be
-    under another split. The check runs when both tiles and clouds were given.
+    under another split. The check runs when both tiles and clouds were given. It goes by modification times, so copy
+    a dataset with a tool that keeps them, such as `rsync -a`.
     """
     dataset = survey.dataset
     tiles: dict[str, list[DataFile]] = defaultdict(list)

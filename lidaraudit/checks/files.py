@@ -8,7 +8,12 @@ from lidaraudit.checks.settings import Settings
 from lidaraudit.checks.survey import Scanned
 
 
-@check("file", "error", advice="Copy or export the file again. Delete a damaged cloud, and SPT makes it again.")
+@check(
+    "file",
+    "error",
+    advice="Unless memory or permission is the cause, copy or export the tile again, or delete the cloud for SPT to "
+    "remake.",
+)
 def unreadable_file(file: Scanned[Facts], settings: Settings) -> Iterator[Problem]:
     """A file cannot be read to its end.
 

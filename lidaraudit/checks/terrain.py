@@ -47,7 +47,8 @@ def ground_fit(tile: Tile, settings: Settings) -> Iterator[Problem]:
     It raises `ValueError` on CPU and fits a wrong plane without a word on CUDA. One deep noise point is enough.
     Candidates are the voxels within `threshold` (up to SPT 2.0) or `z_threshold` of the lowest, and only one for each
     cell of `xy_grid` where that is set. Grids start at the tile's first point, as with SPT's own readers. Coordinates
-    in feet are taken as they are, as SPT takes them. In SPT 3, `scale <= 0` skips the fit; SPT 2 makes it anyway.
+    in feet are taken as they are, as SPT takes them. In SPT 3, `scale <= 0` skips the fit; SPT 2 makes it anyway. A
+    config that fits both generations is taken as SPT 3's.
     """
     failed, ground = [(p, p.failed_fit) for p in tile.facts.parts if p.failed_fit], settings.probe.ground
     if failed and ground:

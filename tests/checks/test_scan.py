@@ -16,7 +16,7 @@ from lidaraudit.checks.scan import scan_dataset
 from lidaraudit.dataset.discover import discover
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.storage import cache_folder
-from tests.checks.making import about, cloud, config, fired, ground, patch, plus, scan, tile
+from tests.checks.making import about, cloud, config, edited, fired, ground, patch, plus, scan, tile
 from tests.paths import ROOT
 
 
@@ -64,6 +64,36 @@ def test_scanning_imports_no_torch_and_listing_no_numpy():
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_scan_with_no_config_imports_no_hydra():
+    tile("data/a.las")
+    script = "import sys; from lidaraudit import api; assert api.scan('data').passed and 'hydra' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def scan_capped(megabytes):
+    command = ["bash", "-c", f'ulimit -v {megabytes << 10}; "$@"', "-", sys.executable, "-m", "lidaraudit"]
+    return subprocess.run([*command, "scan", "data", "--workers", "1"], capture_output=True, text=True, timeout=100)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_false_claims_are_refused_and_sound_files_are_read_under_a_memory_cap():
+    tile("data/sound.laz", ground(400, 400))
+    patch(tile("data/boastful.laz"), 247, "<Q", 2_000_000_000)
+    with edited("data/boastful.h5") as file:
+        file.create_dataset("level_0/vast", (10**10,), "f4")
+    done = scan_capped(600)
+    assert done.returncode == 1 and "unreadable-file: 2 errors" in done.stdout
+    assert "claims 2,000,000,000 points" in done.stdout and "claims 40,000,000,000 bytes" in done.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+@pytest.mark.parametrize("megabytes", [150, 200])
+def test_too_little_memory_is_named_as_the_cause(megabytes):
+    tile("data/a.laz", plus(ground(), [500, 0, 0]))
+    done = scan_capped(megabytes)
+    assert done.returncode in (1, 2) and "memory" in done.stdout + done.stderr and "bug" not in done.stderr
 
 
 def test_the_cache_serves_only_unchanged_files_and_settings():
