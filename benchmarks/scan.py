@@ -15,6 +15,7 @@ import pyproj
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, best_of, measure
 from lidaraudit.formats.cloud import Cloud, Ragged, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+from lidaraudit.report.words import counted
 
 CONFIG = """
 num_classes: 7
@@ -37,7 +38,7 @@ SIDE = 110.0  # metres across a synthetic town
 
 def run(folder: Path) -> Iterator[Figure]:
     (folder / "config.yaml").write_text(CONFIG)
-    for suffix, point_format, tiles in (("las", 6, 24), ("laz", 6, 12), ("laz", 3, 12)):
+    for suffix, point_format, tiles in (("las", 6, 24), ("las", 6, 2), ("laz", 6, 12), ("laz", 6, 1), ("laz", 3, 12)):
         yield _against_lasinfo(folder, suffix, point_format, tiles)
     yield _against_h5py(folder)
     yield _second_scan(folder)
@@ -50,11 +51,19 @@ def _scan(folder: Path, data: str, *options: str) -> list[str]:
 
 
 def _seconds(folder: Path, data: str, *options: str) -> float:
-    return measure(_scan(folder, data, *options), folder).seconds
+    """Not by `measure`, whose watch on memory would take from the two cores that the scan fills."""
+    environment = {**os.environ, "LIDARAUDIT_CACHE_DIR": str(folder / "cache")}
+
+    def scan() -> None:
+        done = subprocess.run(_scan(folder, data, *options), cwd=folder, env=environment, capture_output=True)
+        if done.returncode != 1:  # which only means findings
+            done.check_returncode()
+
+    return best_of(1, scan)
 
 
 def _against_lasinfo(folder: Path, suffix: str, point_format: int, count: int) -> Figure:
-    what = f"scan of {count} tiles of 4 million points, {suffix.upper()} format {point_format}"
+    what = f"scan of {counted(count, 'tile')} of 4 million points, {suffix.upper()} format {point_format}"
     tiles = _linked(folder / "tiles", f".{suffix}", count)
     _write_tile(tiles[0], 200, point_format)
     _link(tiles)

@@ -8,7 +8,6 @@ from typing import Any
 
 from lidaraudit.checks.options import ScanOptions
 from lidaraudit.checks.thresholds import Thresholds
-from lidaraudit.config.load import load_config
 from lidaraudit.config.settings import (
     FileSettings,
     PathLike,
@@ -104,6 +103,11 @@ def prepare(
     values, file = gather_settings(paths, settings, given, schema)
     if values["overrides"] and "config" not in values:
         raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
-    config = load_config(values["config"], values["overrides"]) if "config" in values else None
+    config = None
+    if "config" in values:
+        # Hydra takes longer to import than a small tile takes to scan.
+        from lidaraudit.config.load import load_config
+
+        config = load_config(values["config"], values["overrides"])
     dataset = discover(values["paths"], config=config, hash_name=values.get("hash"), cloud_list=values.get("clouds"))
     return Job(command, values, file, config, dataset)
