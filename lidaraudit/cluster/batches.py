@@ -1,5 +1,7 @@
 """A split's batches on a cluster. Each worker maps the skeleton pack, and keeps its engine between tasks."""
 
+import ctypes
+import platform
 import threading
 import time
 from collections import deque
@@ -28,6 +30,7 @@ from lidaraudit.replay.stage import Stage
 _PER_WORKER = 4  # tasks in flight, so that the others go on while the oldest is waited for
 _SECONDS_PER_TASK = 1.0  # against the few milliseconds that Dask spends on one
 _TURN = threading.Lock()  # a worker has one device, and its engine has threads of its own
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ def _judge(kept: Kept, recipe: Recipe, clouds: np.ndarray, streams: np.ndarray) 
         torch.set_num_threads(worker.state.nthreads)  # Dask holds libraries to one thread
         try:
             if not (engine := kept.engines.get(recipe.split)):
+                _keep_freed_memory()
                 kept.engines.clear()  # splits run one after another, and each has its own copy on the device
                 engine = kept.engines[recipe.split] = recipe.engine(worker.memory_manager.memory_limit)
             began = time.perf_counter()
@@ -106,3 +110,11 @@ def _judge(kept: Kept, recipe: Recipe, clouds: np.ndarray, streams: np.ndarray) 
             return failures, str(engine.skeletons.device), time.perf_counter() - began
         finally:
             torch.set_num_threads(threads)
+
+
+def _keep_freed_memory() -> None:
+    """Dask has glibc hand each freed tensor back to the kernel, and faulting them in again outweighs the replay."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

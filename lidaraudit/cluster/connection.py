@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
 import time
 import uuid
@@ -107,8 +108,11 @@ class Cluster:
         with suppress(Exception, KeyboardInterrupt):
             if self._client.status == "running":
                 self._client.run(remote.end, self._run, on_error="ignore", callback_timeout=_FAREWELL)
+        log = logging.getLogger("distributed.client")
+        disabled, log.disabled = log.disabled, True  # closing a lost connection logs a traceback
         with suppress(Exception, KeyboardInterrupt):
             self._client.close(timeout=_FAREWELL)
+        log.disabled = disabled
 
     def _count_workers(self, patience: float) -> int:
         with self._talking():
