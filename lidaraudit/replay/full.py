@@ -22,7 +22,8 @@ from lidaraudit.replay.collate import Mismatch, joinable, mismatches
 from lidaraudit.replay.engine import Engine
 from lidaraudit.replay.gather import Choice, choices, skeleton_rows, take
 from lidaraudit.replay.machine import default_budget
-from lidaraudit.replay.shelf import REMAKE, Loaded, Shelf
+from lidaraudit.replay.shelf import Loaded, Shelf
+from lidaraudit.replay.stage import REMAKE
 from lidaraudit.results.replay import Failure
 
 

@@ -12,8 +12,7 @@ from lidaraudit.formats.cloud import Cloud, Ragged
 from lidaraudit.formats.faults import Fault, edge_faults, hierarchy_faults
 from lidaraudit.formats.skeleton import Summary
 from lidaraudit.replay.gather import load_cloud
-
-REMAKE = "Delete it, and SPT will make it again from its raw tile."
+from lidaraudit.replay.stage import REMAKE
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.store import SkeletonStore, key_of
 
 _SELECT_BY_KEY = "NAGSelectByKey"
-_REMAKE = "Delete it, and SPT will make it again from its raw tile."
+REMAKE = "Delete it, and SPT will make it again from its raw tile."
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def prepare_stages(
         raise AuditError(f"There is nothing to replay in {hollow[0]}. {store.flaws[hollow[0]].message}")
     for path, flaw in sorted(store.flaws.items()):
         check = "collate-mismatch" if path in hollow else flaw.check
-        stages.findings.append(Finding(check, "error", path, flaw.message, advice=_REMAKE))
+        stages.findings.append(Finding(check, "error", path, flaw.message, advice=REMAKE))
     stages.device = device_for(device, pack)
     for split, files in store.stages.items():
         paths = _usable([file.path for file in files if file.path not in store.flaws], pack, stages)
