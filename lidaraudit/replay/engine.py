@@ -141,10 +141,12 @@ class Engine:
 
     def _judge(self, trials: Trials, workspace: Workspace) -> list[tuple[int, Failure, tuple[Centre, ...]]]:
         verdicts = judge(self._lean, self.start(trials, workspace))
-        pieces = self._explaining.map(self._explain, trials[verdicts.edgeless])
+        broken, edgeless = verdicts.broken, verdicts.edgeless
+        centres = centres_of(verdicts.end, [*broken, *edgeless.tolist()])
+        del verdicts  # explaining has a workspace of its own, and may need all of the budget
+        pieces = self._explaining.map(self._explain, trials[edgeless])
         explained = (failure for _, failures in pieces for failure in failures)
-        failures = verdicts.broken | dict(zip(verdicts.edgeless.tolist(), explained, strict=True))
-        centres = centres_of(verdicts.end, list(failures))
+        failures = broken | dict(zip(edgeless.tolist(), explained, strict=True))
         return [(batch, failures[batch], centres[batch]) for batch in sorted(failures)]
 
     def _explain(self, trials: Trials, workspace: Workspace) -> list[Failure]:
