@@ -99,4 +99,6 @@ def find_check(name: str) -> Check:
 
 def choose_checks(select: Collection[str], ignore: Collection[str]) -> tuple[Check, ...]:
     selected, ignored = ({find_check(name).name for name in names} for names in (select, ignore))
-    return tuple(c for c in all_checks() if c.name not in ignored and (c.name in selected or not selected))
+    # A file that could not be read has passed none of the selected checks.
+    wanted = selected and selected | {"unreadable-file"}
+    return tuple(c for c in all_checks() if c.name not in ignored and (c.name in wanted or not wanted))

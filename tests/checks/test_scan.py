@@ -56,6 +56,11 @@ def test_an_ignored_unreadable_file_is_still_said_to_be_unchecked():
     assert not result.findings and "a.las was not checked" in result.not_checked[-1]
 
 
+def test_an_unreadable_file_does_not_pass_the_selected_checks():
+    Path("a.las").write_text("text")
+    assert [finding.check for finding in scan("a.las", select=["empty-tile"]).findings] == ["unreadable-file"]
+
+
 def test_scanning_imports_no_torch_and_listing_no_numpy():
     script = (
         "import sys; from lidaraudit.checks.registry import all_checks; all_checks()\n"
