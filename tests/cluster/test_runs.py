@@ -13,9 +13,11 @@ from lidaraudit.cluster.connection import Cluster
 from lidaraudit.replay.engine import Engine
 from tests.cli.running import damaged
 from tests.paths import SAMPLE
-from tests.replay.support import clouds, stock_chain, write_config
+from tests.replay.support import FEATURES, VOXELS, clouds, step, stock_chain, write_config
 
 NAMES = ["town_a", "birds", "sliver", "lake"]
+CROP = stock_chain(r=15, k=1)
+HOPS = [VOXELS, step("SampleKHopSubgraphs", hops=1, k=1, by_class=True), FEATURES]
 
 
 def report(audit):
@@ -23,10 +25,8 @@ def report(audit):
     return json.loads(text, object_hook=lambda table: {key: table[key] for key in table.keys() - {"seconds"}})
 
 
-def replay(**options):
-    return api.replay(
-        clouds("spt2.0", *NAMES), config=write_config(stock_chain(r=15, k=1)), **{"epochs": 300, **options}
-    )
+def replay(chain=CROP, epochs=300, **options):
+    return api.replay(clouds("spt2.0", *NAMES), config=write_config(chain), epochs=epochs, **options)
 
 
 def is_tidy(client):
@@ -49,7 +49,7 @@ def test_the_gate_on_relative_paths_with_a_damaged_file(address, client, monkeyp
     assert is_tidy(client) and not list(Path("cache").glob("*/*"))
 
 
-@pytest.mark.parametrize("options", [{}, {"fail_fast": True}, {"full": True, "epochs": 3}])
+@pytest.mark.parametrize("options", [{"chain": HOPS}, {"fail_fast": True}, {"full": True, "epochs": 7}])
 def test_the_workers_run_the_batches(address, monkeypatch, options):
     local = replay(**options)
     assert local.replay.causes
