@@ -416,21 +416,24 @@ class Guard(pl.Callback):
         The `datamodule` that made them gives cases their config.
         """
         stage = {"train": "train", "val": "validate", "test": "test"}[split]
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank = torch.distributed.get_rank()
         return GuardedTransform(self, transform, collate, dataset, stage, datamodule)
 
     def process(self, job: Job, clouds: Any) -> Any:
         """The chain's output for this batch, or for what had to stand in for it."""
         split = SPLIT_OF_STAGE[job.stage]
         counts, sources = self._counts[split], _sources(clouds) if job.dataset is not None else []
-        batch = counts["batches",]
+        # `metrics` restarts `batch`, and a plain loop has no epoch or step. Seeds made from it would repeat.
+        batch, ever = counts["batches",], self._total["begun", split]
         root = torch.initial_seed() if self.seed is None else self.seed
-        seeds = map(partial(derive_seed, root, self.rank, job.stage, self.epoch, self.step, batch), itertools.count())
-        self._count(split, ("batches",), *(("seen", source.path) for source in set(sources)))
+        seeds = map(partial(derive_seed, root, self.rank, job.stage, self.epoch, self.step, ever), itertools.count())
+        self._count(split, ("batches",), ("begun", split), *(("seen", source.path) for source in set(sources)))
         if not sources:
             self._warn_once("unnamed", "the clouds carry no path, so they cannot be named, substituted or saved.")
         # An edgeless batch that raised nothing is what training would have used, so it is the last resort.
         last_resort = error = None
-        stand_ins = self._stand_ins(job, sources, derive_seed(root, self.rank, self.epoch, batch))
+        stand_ins = self._stand_ins(job, sources, derive_seed(root, self.rank, self.epoch, ever))
         for number in range(self.tries + (self.substitutions if split == "train" and sources else 0)):
             if not sources:
                 clouds, given = copy.deepcopy(clouds), clouds

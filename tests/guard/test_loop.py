@@ -71,6 +71,24 @@ def test_a_recorded_seed_fails_again(watch, dataset):
             transform(dataset[1])
 
 
+def test_crops_differ_between_epochs_and_between_processes(dataset, monkeypatch):
+    drawn = []
+
+    def draw(batch):
+        drawn.append(draws())
+        return batch
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for rank in (0, 1):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        watch = guard.Guard(seed=0)
+        guarded = watch.wrap(toy.Compose([draw]), dataset=dataset)
+        for _ in range(3):
+            guarded(dataset[3])
+            assert watch.metrics()[f"guard/rank{rank}/train/batches"] == 1
+    assert len(set(drawn)) == 6
+
+
 def test_seeding_leaves_every_generator_as_it_was():
     def run(interlude):
         with guard.seeded(5):
