@@ -40,6 +40,7 @@ Paths = PathLike | Iterable[PathLike]
 
 MAX_FILE_BYTES = 4_000_000
 
+_WRITTEN = ("out", "geojson")
 _severity = choice(*get_args(Severity))
 
 
@@ -169,6 +170,11 @@ def load_settings(file: Path) -> SettingsFile:
     if "paths" in values:
         values["paths"] = tuple(file.parent / each for each in values["paths"])
     values |= {name: file.parent / value for name, value in values.items() if isinstance(value, Path)}
+    # The file may come with a pull request. Links are followed, since it can bring those too.
+    home = os.path.realpath(file.parent)
+    for name in _WRITTEN:
+        if name in values and not Path(os.path.realpath(values[name])).is_relative_to(home):
+            raise AuditError(f"{file}: {name} leads out of the file's folder. To write elsewhere, give --{name}.")
     return SettingsFile(file, values)
 
 

@@ -107,6 +107,15 @@ def test_the_nearest_file_is_found_and_its_paths_start_from_it(monkeypatch):
     assert load_settings(find_settings()).values == {"seed": 2}
 
 
+@pytest.mark.parametrize("key", ["out", "geojson"])
+@pytest.mark.parametrize("target", ["../x", "a/../../x", "/x", "~/x", "link/x"])
+def test_a_file_cannot_send_output_out_of_its_folder(key, target):
+    assert load(f'{key} = "a/x"', "team/lidaraudit.toml") == {key: Path("team/a/x")}
+    Path("team/link").symlink_to(Path.cwd())
+    with pytest.raises(AuditError, match=f"give --{key}"):
+        load(f'{key} = "{target}"', "team/lidaraudit.toml")
+
+
 def test_what_is_given_wins():
     stored = load(CLEAN + "max-points = 5000\n")
     given = {"epochs": 3, "drop_last": False, "overrides": ["x=1"], "thresholds": {"min_points": 7}}
