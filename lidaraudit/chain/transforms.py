@@ -47,6 +47,8 @@ def _sub_nodes(params: Params, setting: Setting) -> Iterator[Action]:
     quota = Quota(params.integer("n_min"), params.integer("n_max", most=MAX_BOUND))
     if low == high and setting.rules.skips_equal_sub_levels:
         return
+    if params["mask"] is not None:
+        raise UnmodelledError("its mask picks among the nodes")
     if low < 0:
         raise UnmodelledError("it samples the points of the raw tile")
     if not setting.bottom <= low < high <= setting.top:

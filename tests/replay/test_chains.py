@@ -26,6 +26,7 @@ CROP = stock_chain()[1]
         (step("RandomAnisotropicScale"), "RandomAnisotropicScale", "moves the nodes before SampleRadiusSubgraphs"),
         (step("NAGJitterKey", key="pos"), "NAGJitterKey", "moves the nodes before SampleRadiusSubgraphs"),
         (step("SampleRadiusSubgraphs", i_level=0), "SampleRadiusSubgraphs", "crops voxels"),
+        (step("SampleSubNodes", mask=[0, 1, 2]), "SampleSubNodes", "its mask"),
     ],
 )
 def test_a_step_with_no_model_stops_the_run_unless_it_is_harmless(first, name, cause):

@@ -3,15 +3,19 @@
 import json
 import math
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from lidaraudit import api
 from lidaraudit.chain.edges import edge_counts
+from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference
-from tests.replay.support import replayed, stage_of
+from tests.replay.support import replayed, stage_of, write_config
 
 MEANS_OVER = 400
 
@@ -39,13 +43,26 @@ def assert_same_rate(ours, theirs, batches, what):
     assert abs(ours - theirs) <= 4 * math.sqrt(2 * batches * pooled * (1 - pooled)), (what, ours, theirs)
 
 
-@CASES
-def test_outcomes_agree(case, paths):
-    result = replayed(paths, case["chain"], epochs=case["batches"], max_cases=0)
+def assert_same_outcomes(result, case):
     assert result.train.batches == case["batches"]
     for outcome, count in case["outcomes"].items():
         assert_same_rate(result.train.outcomes[outcome], count, case["batches"], outcome)
     assert_same_rate(result.train.silent, case["silent"], case["batches"], "silent")
+
+
+@CASES
+def test_outcomes_agree(case, paths):
+    assert_same_outcomes(replayed(paths, case["chain"], epochs=case["batches"], max_cases=0), case)
+
+
+@pytest.mark.parametrize(("case", "paths"), recorded(SYNTHETIC.parent / "shallow_clouds.json", SYNTHETIC))
+def test_outcomes_agree_on_clouds_of_fewer_levels(case, paths):
+    """SPT 2.2 and 3 ran these on the same clouds, cut off above level `top`."""
+    cloud, kept = read_cloud(paths[0]), range(case["top"] + 1)
+    del cloud.levels[case["top"]]["super_index"]
+    write_cloud(replace(cloud, levels={at: cloud.levels[at] for at in kept}), Path("shallow.h5"))
+    config = write_config(case["chain"], nano=case["nano"])
+    assert_same_outcomes(api.replay("shallow.h5", config=config, epochs=case["batches"], max_cases=0).replay, case)
 
 
 @CASES
