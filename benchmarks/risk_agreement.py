@@ -7,6 +7,7 @@ from scipy.stats import poisson
 
 from benchmarks.common import Figure
 from benchmarks.risk import REPORTED, stages_for
+from lidaraudit.report.parts.risk import with_interval
 from lidaraudit.risk.forecast import forecast
 from lidaraudit.risk.options import RiskOptions
 
@@ -34,5 +35,5 @@ def run(folder: Path) -> Iterator[Figure]:
                 if not each.failure.silent
             }
             low, high = poisson.ppf(0.005, chance.low * epochs), poisson.ppf(0.995, chance.high * epochs)
-            what = f"SPT {generation}, {' '.join(names)} {crop or ''}: forecast {chance.value:.2g} an epoch"
+            what = f"SPT {generation}, {' '.join(names)} {crop or ''}: forecast {with_interval(chance)} an epoch"
             yield Figure(what, f"{len(crashed)} of {epochs:,} epochs crashed", f"{low:.0f} to {high:.0f}")

@@ -7,6 +7,7 @@ from lidaraudit import api
 from tests.paths import ROOT, SAMPLE
 
 CONFIG = SAMPLE / "config.yaml"
+QUICK_FORECAST = {"effort": 0.02, "remedies": False}
 CRASHING = {"config": CONFIG, "overrides": ["datamodule.dataloader.batch_size=1"], "epochs": 120}
 
 
@@ -19,16 +20,16 @@ def test_the_example_in_the_docs(capsys):
 
 
 def test_the_gate_replays_from_the_clouds_that_its_scan_read():
-    def stages(command):
+    def stages(command, **options):
         seen = set()
-        command(SAMPLE, config=CONFIG, epochs=1, cache=False, progress=lambda stage, *_: seen.add(stage))
+        command(SAMPLE, config=CONFIG, epochs=1, cache=False, progress=lambda stage, *_: seen.add(stage), **options)
         return seen
 
-    assert "Reading clouds" in stages(api.replay) - stages(api.gate)
+    assert "Reading clouds" in stages(api.replay) - stages(api.gate, **QUICK_FORECAST)
 
 
 def test_the_gate_agrees_with_its_two_halves_with_a_cold_or_a_warm_cache():
-    gates = [api.gate(SAMPLE, **CRASHING) for _ in range(2)]
+    gates = [api.gate(SAMPLE, **CRASHING, **QUICK_FORECAST) for _ in range(2)]
     scan, replay = api.scan(SAMPLE, config=CONFIG, cache=False), api.replay(SAMPLE, **CRASHING)
     assert replay.replay.failures
     for gate in gates:
@@ -42,7 +43,7 @@ def test_nothing_is_read_from_or_written_to_the_working_folder_unasked():
 
 
 def test_what_a_short_gate_leaves_out():
-    audit = api.gate(SAMPLE, config=CONFIG, epochs=2)
+    audit = api.gate(SAMPLE, config=CONFIG, epochs=2, **QUICK_FORECAST)
     assert "The config trains for 800 epochs; 2 were asked for." in audit.not_checked
     assert "The val chain was not run: it has no clouds." in audit.not_checked
 

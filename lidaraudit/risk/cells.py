@@ -115,7 +115,8 @@ class Surveyor:
         inside = self._rows(batches, centres, Ball(middle, _squared(inner).minimum(exact.squared_radius), exact.axes))
         found = testimony(inside, self._thinning.keeps)
         danger = torch.stack([found.best(level)[0] for level in inside.levels]).amax(0).clamp(min=LEAST)
-        danger = danger.maximum(self._thinning.per_top_node ** inside.counts(batches.setting.top).double())
+        top_nodes = inside.counts(batches.setting.top).double()
+        danger = danger.maximum(self._thinning.per_top_node**top_nodes * (top_nodes < self._thinning.top_nodes))
         work = _CELL_WORK + count // 8 + inside.counts(1)
         if covers.any():
             outer = torch.where(count > 1, _squared(self._radius + spread), exact.squared_radius)

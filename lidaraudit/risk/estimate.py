@@ -10,6 +10,7 @@ from scipy.special import betaincinv
 
 from lidaraudit.chain.actions import AddLoops, MirrorEdges, Raise, RecordSizes, ShrinkSuperpoints
 from lidaraudit.config.training import STAGES
+from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
 from lidaraudit.replay.stage import Stage
 from lidaraudit.results.replay import Failure
@@ -28,6 +29,7 @@ _FIRST_TRIES = 16
 _FEWEST_EPOCHS = 64
 _RAREST = 1e-8  # crashes per epoch that are still looked for
 _PILOT_ERROR = 0.25
+_ACCEPTABLE_ERROR = 0.1  # enough for a risk that is below the limit either way
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
 _OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
 _BATCHES_AT_ONCE = 1 << 12
@@ -100,7 +102,12 @@ class Estimator:
         estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, options.effort, self.progress)
         strata = estimate.survey.strata
         estimate.samples = [Sample(stratum, (*self._seed, 0, number)) for number, stratum in enumerate(strata)]
-        self._grow(self._pilot_budget)
+        try:
+            self._grow(self._pilot_budget)
+        except AuditError:  # A whole batch does not fit the memory, which calculation may have made needless.
+            if estimate.per_epoch().against(self.limit) != "below":
+                raise
+            return
         self._measure_afresh()
         if estimate.rate().estimate > _OFTEN and self.stage.schedule.per_epoch > 1:
             self._replay_whole_epochs()
@@ -124,7 +131,7 @@ class Estimator:
         return self.estimate.per_epoch().against(self.limit) == "undecided"
 
     def _growth_for(self, error: float) -> float:
-        """How many times the tries so far it takes. Noise falls as their root, and what they may have missed as they."""
+        """By how much to multiply the tries. Noise falls with their root, and the room for unseen crashes faster."""
         rate = self.estimate.rate()
         if not rate.seen:
             return math.inf
@@ -135,11 +142,7 @@ class Estimator:
         rate = self.estimate.rate()
         if self._growth_for(max(_PILOT_ERROR, self.options.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
             return 0
-        return _DECIDING if self._undecided() else self._measuring_budget() if rate.seen else _LOOKING
-
-    def _measuring_budget(self) -> int:
-        """A risk that is acceptable either way is not worth as much."""
-        return _MEASURING // (4 if self.estimate.per_epoch().against(self.limit) == "below" else 1)
+        return _DECIDING if self._undecided() else _MEASURING if rate.seen else _LOOKING
 
     def _grow(self, budget: Callable[[], int]) -> None:
         """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
@@ -166,10 +169,12 @@ class Estimator:
 
     def _measure_afresh(self) -> None:
         """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
-        pilot, most = self.estimate.samples, self._measuring_budget() * self.options.effort
+        pilot, most = self.estimate.samples, _MEASURING * self.options.effort
         if not self.estimate.rate().seen or (affordable := most / self.work) < 1:
             return
-        scale = min(max(self._growth_for(self.options.precision), 1), affordable)
+        acceptable = self.estimate.per_epoch().against(self.limit) == "below"
+        error = max(self.options.precision, _ACCEPTABLE_ERROR if acceptable else 0)
+        scale = min(max(self._growth_for(error), 1), affordable)
         fresh = [Sample(old.stratum, (*self._seed, 1, number)) for number, old in enumerate(pilot)]
         end = int(self.work * (1 + scale))
         for old, new in zip(pilot, fresh, strict=True):

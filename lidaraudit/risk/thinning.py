@@ -51,7 +51,7 @@ class Thinning:
 
     @property
     def per_top_node(self) -> float:
-        """A crop's danger is at least this to the power of its top-level nodes."""
+        """A crop with too few top-level nodes has a danger of at least this to the power of their number."""
         return self._edgeless_factor ** (-1 / (self.top_nodes - 1)) if self.top_nodes > 1 else 0.0
 
 

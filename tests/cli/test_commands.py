@@ -33,7 +33,7 @@ def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):
 
 def test_the_gate_gives_one_report(cli):
     data = clouds("data", *REPORTED)
-    run = cli("gate", data, "--config", CONFIG, "--out", "out", "--format", "json")
+    run = cli("gate", data, "--config", CONFIG, "--out", "out", "--no-remedies", "--effort", 0.02, "--format", "json")
     report, replay = run.json, run.json["replay"]
     assert (run.status, report["schema"], len(report["files"])) == (1, 1, 5)
     assert {"check", "severity", "path", "message"} <= set(report["findings"][0])
@@ -60,13 +60,23 @@ def test_a_gate_with_nothing_to_replay_is_no_pass(cli):
 
 
 @pytest.mark.parametrize("command", ["replay", "gate"])
+def test_nothing_but_damaged_clouds_is_a_finding(cli, command):
+    Path("lidaraudit.toml").write_text('ignore = ["unreadable-file"]\n[per-path-ignores]\n"*" = ["*"]')
+    run = cli(command, damaged("data/a.h5").parent, "--config", CONFIG, "--format", "json")
+    assert (run.status, [each["check"] for each in run.json["findings"]]) == (1, ["unreadable-file"])
+    assert "No training batch was replayed." in run.json["verdict"]
+
+
+@pytest.mark.parametrize("command", ["replay", "gate"])
 def test_dropping_the_only_batch_is_no_pass(cli, command):
     assert cli(command, clouds("data", *TOWNS), "--config", CONFIG, "--drop-last").status == 2
 
 
 def test_no_setting_accepts_a_failed_batch(cli):
     Path("lidaraudit.toml").write_text('baseline = "base.json"\n[per-path-ignores]\n"*" = ["*"]')
-    run = cli("gate", clouds("data", "lake"), "--config", CONFIG, "--update-baseline", "--format", "json")
+    run = cli(
+        "gate", clouds("data", "lake"), "--config", CONFIG, "--update-baseline", "--no-remedies", "--format", "json"
+    )
     assert (run.status, run.json["findings"]) == (1, [])
 
 

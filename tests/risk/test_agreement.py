@@ -79,6 +79,13 @@ def test_calculation_alone_clears_a_healthy_dataset(layout, chain):
     assert 0 < risk.calculated * 800 < 0.01
 
 
+def test_a_healthy_dataset_needs_no_memory_for_a_whole_batch():
+    stages = stages_of(
+        [city("spt3", f"{n}.h5", side=2) for n in range(4)], stock_chain(r=70, k=16), 4, memory=2_000_000
+    )
+    assert forecast_of(stages).verdict == "below"
+
+
 def test_a_small_dataset_with_a_few_strays_is_decided():
     stages = stages_of(clouds("spt2.0", "town_a", "town_b", "birds", "sliver"), stock_chain(), 4)
     risk = forecast_of(stages)

@@ -60,7 +60,7 @@ def test_the_map_and_the_geojson_hold_the_strays(cli, risky):
     run = cli("risk", *risky, *QUICK, "--no-remedies", "--html", "r.html", "--geojson", "r.geojson")
     features = json.loads(Path("r.geojson").read_text())["features"]
     assert [(each["properties"]["node"], each["geometry"]["coordinates"]) for each in features] == [
-        (85 + stray, (OFFSET + (200 * (stray + 1), 0, 0)).tolist()) for stray in range(10)
+        (85 + stray, [OFFSET[0] + 200 * (stray + 1), *OFFSET[1:]]) for stray in range(10)
     ]
     assert {each["properties"]["chance"] for each in features} == {1}
     page = Path("r.html").read_text()

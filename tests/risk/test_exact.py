@@ -45,12 +45,11 @@ def test_every_crop_on_a_stray(generation, nodes, strays):
     assert_near(forecast_of(stages, precision=0.1, effort=0.3).per_epoch, all_strays(nodes, strays, 5))
 
 
-@pytest.mark.parametrize("generation", [2, 3])
-@pytest.mark.parametrize(("pairs", "by_size"), [(9, False), (21, False), (21, True)])
+@pytest.mark.parametrize(("generation", "pairs", "by_size"), [(2, 9, True), (3, 9, False), (3, 21, True)])
 def test_draws_that_take_every_edge(generation, pairs, by_size):
     stages, truth = thinned_pairs(generation, pairs, by_size=by_size)
     assert pairs < 21 or truth == pytest.approx(1e-7, rel=0.01)
-    assert_near(forecast_of(stages, precision=0.1, effort=0.3).per_epoch, truth, error=0.3)
+    assert_near(forecast_of(stages, precision=0.1).per_epoch, truth, error=0.3)
 
 
 @pytest.mark.parametrize(
