@@ -1,7 +1,7 @@
 """One batch's skeleton from step to step, as a guide for the real tensors."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -13,6 +13,7 @@ from lidaraudit.chain.batches import Batches
 from lidaraudit.chain.edges import edge_counts, edges_of
 from lidaraudit.chain.plan import Chain
 from lidaraudit.chain.ragged import bounds, find, paired, pick, run_sums
+from lidaraudit.results.replay import Failure
 
 
 def selects_nodes(action: Action) -> bool:
@@ -38,7 +39,13 @@ class Trace:
     """The start, and then after each step, up to the last that selects nodes or edges."""
 
     @staticmethod
-    def of(chain: Chain, states: Iterable[Batches]) -> "Trace":
+    def of(chain: Chain, states: Iterable[Batches], failure: Failure | None = None) -> "Trace":
+        """With the skeleton's `failure`, the chain ends before the step that would raise or lose a link for good."""
+        if failure and not failure.silent:
+            states, steps = list(states), chain.judged_at
+            if failure.outcome == "broken":
+                steps = max(at for at, each in enumerate(states) if each.errors.kind < 0 and each.links.parent.all())
+            chain = replace(chain, steps=chain.steps[:steps])
         thinning = (at + 1 for at, action in chain.actions() if isinstance(action, SampleOutgoing | CapEdges))
         return Trace(chain, tuple(islice(states, max([selecting_steps(chain), *thinning]) + 1)))
 

@@ -1,5 +1,7 @@
 """Hold every batch of a split to `--max-batch-points`."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -24,14 +26,18 @@ class PointBudget:
         self._over = self._largest = 0
         self._worst: tuple[int, list[int]] = 0, []
 
-    def check(self, first: int, trials: Trials) -> None:
-        """`first` is the number of the first batch in the run."""
+    def over(self, trials: Trials) -> dict[int, int]:
+        """The points of each trial that passes the limit."""
         doubtful = where(self._bound(trials) > self._limit)
         points = torch.cat([doubtful[:0], *(counts for _, counts in self._pacer.map(self._count, trials[doubtful]))])
-        if len(points) and int(points.max()) > max(self._largest, self._limit):
-            at = int(doubtful[points.argmax()])
-            self._largest, self._worst = int(points.max()), (first + at, trials.clouds[at].tolist())
-        self._over += int((points > self._limit).sum())
+        over = points > self._limit
+        return dict(zip(doubtful[over].tolist(), points[over].tolist(), strict=True))
+
+    def add(self, first: int, trials: Trials, over: Mapping[int, int]) -> None:
+        """Count some of the trials that are `over`. `first` is the number of the first trial in the run."""
+        self._over += len(over)
+        if over and over[at := max(over, key=over.__getitem__)] > self._largest:
+            self._largest, self._worst = over[at], (first + at, trials.clouds[at].tolist())
 
     def _count(self, trials: Trials, workspace: Workspace) -> Tensor:
         state = state_after(self._stage.engine, selecting_steps(self._stage.engine.chain), trials, workspace)

@@ -1,8 +1,10 @@
-"""Run batches that the skeleton has passed on their real tensors."""
+"""Run batches on their real tensors, as far as the skeleton says that SPT would get."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -10,21 +12,25 @@ from torch import Tensor
 
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.trace import Trace
-from lidaraudit.chain.values.batch import Coin, RealBatch, load_levels
+from lidaraudit.chain.transforms import EDGE_FEATURES
+from lidaraudit.chain.values.batch import Coin, Place, RealBatch, load_levels
 from lidaraudit.chain.values.run import BATCHING, Breakage, is_out_of_memory, run_chain, worded
 from lidaraudit.checks.wording import place_of
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.findings import Finding
 from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.hdf5 import read_cloud
 from lidaraudit.formats.subset import concatenate
+from lidaraudit.replay.account import REMAKE
 from lidaraudit.replay.collate import Mismatch, joinable, mismatches
 from lidaraudit.replay.engine import Engine
 from lidaraudit.replay.gather import Choice, choices, skeleton_rows, take
 from lidaraudit.replay.machine import default_budget
 from lidaraudit.replay.shelf import Loaded, Shelf
-from lidaraudit.replay.stage import REMAKE
 from lidaraudit.results.replay import Failure
+
+_KEY_SAMPLE = 16  # clouds enough to tell which keys a split's files have
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Ran:
     """One batch that has run to its end or to its failure."""
 
     breakage: Breakage | None
+    """What only the real tensors show. It comes before any failure of the skeleton's, or is worse."""
     coins: dict[Coin, bool] = field(default_factory=dict)
     only: int | None = None
     """The one cloud that was run, when it stood in for its batch."""
@@ -49,6 +56,8 @@ class Gathered:
 
     trial: Trials
     paths: list[Path]
+    verdict: Failure | None
+    """The skeleton's."""
     findings: list[Finding] = field(default_factory=list)
     loaded: list[Loaded] = field(default_factory=list)
     unlike: list[Mismatch] = field(default_factory=list)
@@ -77,23 +86,37 @@ class FullRun:
         )
         return [*self._gaps, *[excess] * (self._most_bytes > self._budget)]
 
-    def run_each(self, trials: Trials) -> Generator[Ran | None, None, None]:
+    @cached_property
+    def stored_keys(self) -> set[Place]:
+        """Those that the split's files are known to have."""
+        places: set[Place] = set()
+        for path in self.paths[:_KEY_SAMPLE]:
+            with suppress(UnreadableError):
+                stored = read_cloud(path, lambda level, key: False).stored
+                places.update((level, key) for level, keys in stored.items() for key in keys)
+        return places
+
+    def run_each(self, trials: Trials, verdicts: Mapping[int, Failure]) -> Generator[Ran | None, None, None]:
         """The next batch is read and gathered while this one runs, once two are known to fit."""
+
+        def gather(at: int) -> Gathered:
+            return self.gather(trials[at : at + 1], verdicts.get(at))
+
         pool = ThreadPoolExecutor(1)
         try:
             ahead: Future[Gathered] | None = None
             for at in range(len(trials)):
-                gathered, ahead = ahead.result() if ahead else self.gather(trials[at : at + 1]), None
+                gathered, ahead = ahead.result() if ahead else gather(at), None
                 if at + 1 < len(trials) and 0 < 2 * self._most_bytes <= self._budget:
-                    ahead = pool.submit(self.gather, trials[at + 1 : at + 2])
+                    ahead = pool.submit(gather, at + 1)
                 yield self._run(gathered)
                 del gathered
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def run(self, trial: Trials) -> Ran | None:
+    def run(self, trial: Trials, verdict: Failure | None = None) -> Ran | None:
         """None when it could not be run. `findings` or `not_checked` then says why."""
-        return self._run(self.gather(trial))
+        return self._run(self.gather(trial, verdict))
 
     def is_damaged(self, cloud: int) -> bool:
         return self._shelf.refuses(self.paths[cloud])
@@ -103,9 +126,9 @@ class FullRun:
         self._shelf.room = 0
         self._shelf.tidy()
 
-    def gather(self, trial: Trials) -> Gathered:
+    def gather(self, trial: Trials, verdict: Failure | None = None) -> Gathered:
         members = [cloud for cloud in trial.clouds[0].tolist() if cloud >= 0]
-        gathered = Gathered(trial, [self.paths[cloud] for cloud in members])
+        gathered = Gathered(trial, [self.paths[cloud] for cloud in members], verdict)
         self._shelf.tidy()
         for cloud in members:
             read = self._shelf.get(self.paths[cloud], self.engine.skeletons.summaries[cloud])
@@ -119,7 +142,7 @@ class FullRun:
         gathered.unlike = mismatches(clouds)
         gathered.breakage = _unbatchable(gathered.unlike) or _misshapen(gathered.loaded)
         if not gathered.breakage:
-            trace = Trace.of(self.engine.chain, self.engine.states(trial))
+            trace = Trace.of(self.engine.chain, self.engine.states(trial), verdict)
             chosen, clouds = choices(trace.settled), joinable(clouds, gathered.unlike)
             try:
                 gathered.sample = concatenate([take(clouds[choice.slot], choice) for choice in chosen]), chosen, trace
@@ -162,6 +185,9 @@ class FullRun:
         if breakage and breakage.missing_at is not None:
             breakage = self._blamed_for_missing(breakage, breakage.missing_at, gathered.loaded)
             return Ran(breakage, batch.coins) if breakage else None
+        if not breakage and _contradicts(batch, gathered.verdict):
+            self._gaps[f"A {self.split} batch that the skeleton found edgeless has edges on the real tensors."] = None
+            return None
         return Ran(breakage, batch.coins)
 
     def _too_large(self, gathered: Gathered, points: int) -> None:
@@ -180,12 +206,13 @@ class FullRun:
     def _blamed_for_missing(self, breakage: Breakage, step: int, loaded: Sequence[Loaded]) -> Breakage | None:
         """None when no cloud has the key, and a step that was not run may have made it."""
         failure = breakage.failure
-        lacking = [
-            slot for slot, each in enumerate(loaded) if failure.key not in each.cloud.levels.get(failure.level or 0, ())
-        ]
+        level, key = failure.level or 0, failure.key
+        lacking = [slot for slot, each in enumerate(loaded) if key not in each.cloud.levels.get(level, ())]
         unrun = [each.name for each in self.config.cloud_transforms.get(self.split, ())]
         unrun += [each.name for each in self.engine.chain.steps[:step] if each.step is None]
-        if len(lacking) == len(loaded) and unrun:
+        # Preprocessing makes all that the edge features read, and any key that other files have.
+        excusable = unrun and len(lacking) == len(loaded) and failure.step != EDGE_FEATURES
+        if excusable and (key in loaded[0].cloud.stored.get(level, ()) or (level, key) not in self.stored_keys):
             gap = (
                 f"The {self.split} chain was not run in full from {failure.step} on: that step reads {failure.key}, "
                 f"which the clouds lack and {' or '.join(unrun)} may add."
@@ -193,6 +220,13 @@ class FullRun:
             self._gaps[gap] = None
             return None
         return replace(breakage, culprits=tuple(lacking))
+
+
+def _contradicts(batch: RealBatch, verdict: Failure | None) -> bool:
+    if verdict is None or verdict.outcome != "edgeless" or verdict.level is None:
+        return False
+    edges = batch.get(verdict.level, "edge_index")
+    return edges is not None and edges.numel() > 0
 
 
 def _unbatchable(unlike: Sequence[Mismatch]) -> Breakage | None:

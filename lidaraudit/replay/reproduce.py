@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from lidaraudit.chain.batches import Trials
 from lidaraudit.config.load import load_config
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import DataFile, Dataset
@@ -12,11 +11,12 @@ from lidaraudit.errors import AuditError
 from lidaraudit.replay.casefile import CONFIG_FILE, SavedCase, open_case
 from lidaraudit.replay.cases import one_trial, states_to_failure, step_counts
 from lidaraudit.replay.engine import Engine
+from lidaraudit.replay.full import FullRun
 from lidaraudit.replay.machine import choose_device, default_budget
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.stage import chain_for, skeletons_of
 from lidaraudit.replay.store import SkeletonStore
-from lidaraudit.results.replay import Failure, Reproduction
+from lidaraudit.results.replay import Reproduction
 
 
 def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
@@ -30,23 +30,16 @@ def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
     engine = _engine(saved, config, choose_device(device))
     trial = one_trial(case.seed, case.split, case.epoch, case.batch, range(len(saved.files)))
     failure = next((failed.failure for failed in engine.failures(trial)), None)
-    if failure is None:
-        failure = _run_in_full(saved, engine, config, trial, notes)
-    states = states_to_failure(engine.chain, list(engine.states(trial)), failure)
-    return Reproduction(case, failure, step_counts(engine.chain, states), tuple(notes))
-
-
-def _run_in_full(
-    saved: SavedCase, engine: Engine, config: TrainingConfig, trial: Trials, notes: list[str]
-) -> Failure | None:
-    from lidaraudit.replay.full import FullRun
-
-    full = FullRun(saved.case.split, saved.files, engine, config)
-    ran = full.run(trial)
-    for finding in () if ran else full.findings.values():
-        raise AuditError(f"{finding.path}: {finding.message}")
-    notes += full.not_checked
-    return ran.breakage.failure if ran and ran.breakage else None
+    full = FullRun(case.split, saved.files, engine, config)
+    if case.failure.key:  # the clouds that showed it to be a stored key may not be in this batch
+        full.stored_keys.add((case.failure.level or 0, case.failure.key))
+    ran = full.run(trial, failure)
+    unrun = [] if ran else [f"{finding.path}: {finding.message}" for finding in full.findings.values()]
+    if unrun and failure is None:
+        raise AuditError(unrun[0])
+    failure = ran.breakage.failure if ran and ran.breakage else failure
+    counts = step_counts(engine.chain, states_to_failure(engine.chain, list(engine.states(trial)), failure))
+    return Reproduction(case, failure, counts, (*notes, *unrun, *full.not_checked), in_full=ran is not None)
 
 
 def _engine(saved: SavedCase, config: TrainingConfig, device: torch.device) -> Engine:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from functools import cached_property
 from typing import TYPE_CHECKING
-
-import torch
 
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import Workspace
@@ -25,7 +22,7 @@ from lidaraudit.replay.tally import FailedBatch, Tallier
 from lidaraudit.results.replay import Centre
 
 if TYPE_CHECKING:
-    from lidaraudit.replay.full import FullRun, Ran
+    from lidaraudit.replay.full import Ran
 
 _SECONDS_PER_CHUNK = 0.5  # between updates of the progress bar
 
@@ -34,42 +31,31 @@ class SplitRun:
     """What it has counted stays sound when Ctrl-C ends `run`."""
 
     def __init__(self, stages: Stages, stage: Stage, epochs: int, progress: Progress) -> None:
+        # Not at the top: these need torch_geometric, which is imported while the clouds are read.
+        from lidaraudit.replay.full import FullRun
+        from lidaraudit.replay.spotcheck import SpotCheck
+
         self.stage, self.tallier = stage, Tallier(stage.paths, stage.schedule.sizes)
         self.full_batches = 0
         self.devices: set[str] = set()
-        self._config, self._options, self._epochs, self._progress = stages.config, stages.options, epochs, progress
+        self._options, self._epochs, self._progress = stages.options, epochs, progress
         limit = self._options.max_batch_points
         self._budget = PointBudget(stage, limit) if limit else None
+        self._full = FullRun(stage.split, stage.paths, stage.engine, stages.config, self._options.memory)
+        self._spot_check = SpotCheck(self._full)
         self._failed_in_full = 0
-        self._stopped = self._began_full = self._cut_down = False
+        self._stopped = self._cut_down = False
         self._seen_in_full: set[int] = set()
-        self._idle_steps: list[str] = []
-
-    @cached_property
-    def _full(self) -> FullRun:
-        from lidaraudit.replay.full import FullRun
-
-        self._began_full = True
-        return FullRun(self.stage.split, self.stage.paths, self.stage.engine, self._config, self._options.memory)
 
     def run(self) -> bool:
         """Whether it stopped at a failure, as `fail_fast` asks."""
         with closing(self._chunks()) as chunks:
-            for first, trials, failures, device in chunks:
-                self.devices.add(device)
-                if self._options.fail_fast and failures:
-                    trials, failures = trials[: failures[0].trial + 1], failures[:1]
-                failed = {each.trial: each for each in failures}
-                if self._options.full:
-                    self._run_all(first, trials, failed)
-                elif first == 0:
-                    self._spot_check(trials, failed)
-                else:
-                    self._record(first, trials, range(len(trials)), failed, {})
+            for chunk in chunks:
+                self.devices.add(chunk.device)
+                self._replay(chunk)
                 if self._stopped:
                     break
-        if self._began_full:
-            self._full.release()
+        self._full.release()
         return self._stopped
 
     def _chunks(self) -> Generator[Chunk, None, None]:
@@ -84,62 +70,58 @@ class SplitRun:
             ended = judged if self._options.full or not first else time.perf_counter()
             cutter.pace(len(trials), ended - began, _SECONDS_PER_CHUNK)
 
-    def _run_all(self, first: int, trials: Trials, failed: dict[int, Failed]) -> None:
-        passed, done = [at for at in range(len(trials)) if at not in failed], 0
-        if passed:
-            with closing(self._full.run_each(trials[torch.tensor(passed, device="cpu")])) as results:
-                for at, ran in zip(passed, results, strict=True):
-                    self._record(first, trials, range(done, at + 1), failed, {at: ran} if ran else {})
-                    done = at + 1
+    def _replay(self, chunk: Chunk) -> None:
+        failed = {each.trial: each for each in chunk.failures}
+        over = self._budget.over(chunk.trials) if self._budget else {}
+        span = self._until_stop(range(len(chunk.trials)), [*failed, *over])
+        if self._options.full:
+            verdicts = {at: each.failure for at, each in failed.items()}
+            with closing(self._full.run_each(chunk.trials[: span.stop], verdicts)) as results:
+                for at, ran in enumerate(results):
+                    self._record(chunk, range(at, at + 1), failed, over, {at: ran} if ran else {})
                     if self._stopped:
-                        return
-        self._record(first, trials, range(done, len(trials)), failed, {})
-
-    def _spot_check(self, trials: Trials, failed: dict[int, Failed]) -> None:
-        results: dict[int, Ran] = {}
+                        break
+            return
+        checked: dict[int, Ran] = {}
         try:
-            if passed := [at for at in range(len(trials)) if at not in failed]:
+            if chunk.first == 0 and (passed := [at for at in span if at not in failed]):
                 self._progress(f"Running a few {self.stage.split} batches in full", 0, 1)
-                from lidaraudit.replay.spotcheck import SpotCheck
-
-                check = SpotCheck(self._full)
-                results.update((at, ran) for at, ran in check.run(trials, passed) if ran)
-                self._idle_steps = check.idle_steps
+                checked.update((at, ran) for at, ran in self._spot_check.run(chunk.trials, passed) if ran)
         finally:
-            broken = [at for at, ran in results.items() if ran.breakage and self._options.fail_fast]
-            self._record(0, trials, range(min(broken, default=len(trials) - 1) + 1), failed, results)
+            span = self._until_stop(span, [at for at, ran in checked.items() if ran.breakage])
+            self._record(chunk, span, failed, over, {at: ran for at, ran in checked.items() if at in span})
+
+    def _until_stop(self, span: range, faulty: list[int]) -> range:
+        return range(min(faulty) + 1) if faulty and self._options.fail_fast else span
 
     def _record(
-        self, first: int, trials: Trials, span: range, failed: dict[int, Failed], results: dict[int, Ran]
+        self, chunk: Chunk, span: range, failed: Mapping[int, Failed], over: Mapping[int, int], ran: Mapping[int, Ran]
     ) -> None:
-        """Count the trials in `span`, each once: only those that the skeleton passed have a result."""
-        stage, piece = self.stage, trials[span.start : span.stop]
-        ran = {at: result for at, result in results.items() if at in span}
-        found = [self._failed_batch(first, trials, failed[at]) for at in span if at in failed] if failed else []
-        broken = [
-            self._failed_batch(
-                first, trials, Failed(at, each.failure, self._centres(trials[at : at + 1])), each.culprits
-            )
-            for at, result in ran.items()
-            if (each := result.breakage)
-        ]
-        if self._budget:
-            self._budget.check(first + span.start, piece)
+        """Count the trials in `span`, each once. A fault on the real tensors takes the place of the skeleton's."""
+        found = {at: self._failed_batch(chunk, each) for at, each in failed.items() if at in span}
+        broken = {at: result.breakage for at, result in ran.items() if result.breakage}
+        for at, breakage in broken.items():
+            centres = self._centres(chunk.trials[at : at + 1])
+            found[at] = self._failed_batch(chunk, Failed(at, breakage.failure, centres), breakage.culprits)
+        over = {at: points for at, points in over.items() if at in span}
         # The slow work is done, so Ctrl-C will not leave a batch counted and its failure not.
-        self.tallier.add_batches(piece.clouds.numpy())
-        for batch in sorted(found + broken, key=lambda batch: (batch.epoch, batch.batch)):
-            self.tallier.add_failure(batch)
-            self._stopped = self._options.fail_fast
+        self.tallier.add_batches(chunk.trials.clouds[span.start : span.stop].numpy())
+        for at in sorted(found):
+            self.tallier.add_failure(found[at])
+        if self._budget:
+            self._budget.add(chunk.first, chunk.trials, over)
+        self._stopped = self._options.fail_fast and bool(found or over)
         self.full_batches += len(ran)
         self._failed_in_full += len(broken)
         for at, result in ran.items():
-            self._seen_in_full.update(result.judged(_members(trials, at)))
+            self._seen_in_full.update(result.judged(_members(chunk.trials, at)))
             self._cut_down |= result.only is not None
-        self._progress(f"Replaying {stage.split}", first + span.stop, self._epochs * stage.schedule.per_epoch)
+        total = self._epochs * self.stage.schedule.per_epoch
+        self._progress(f"Replaying {self.stage.split}", chunk.first + span.stop, total)
 
-    def _failed_batch(self, first: int, trials: Trials, failed: Failed, culprits: tuple[int, ...] = ()) -> FailedBatch:
-        epoch, batch = divmod(first + failed.trial, self.stage.schedule.per_epoch)
-        members = _members(trials, failed.trial)
+    def _failed_batch(self, chunk: Chunk, failed: Failed, culprits: tuple[int, ...] = ()) -> FailedBatch:
+        epoch, batch = divmod(chunk.first + failed.trial, self.stage.schedule.per_epoch)
+        members = _members(chunk.trials, failed.trial)
         return FailedBatch(self.stage.split, epoch, batch, members, failed.failure, failed.centres, culprits=culprits)
 
     def _centres(self, trial: Trials) -> tuple[Centre, ...]:
@@ -154,19 +136,19 @@ class SplitRun:
 
     def findings(self) -> list[Finding]:
         over = self._budget.findings() if self._budget else []
-        return [*(self._full.findings.values() if self._began_full else ()), *over]
+        return [*self._full.findings.values(), *over]
 
     def not_checked(self) -> list[str]:
         split, clouds = self.stage.split, len(self.stage.paths)
-        notes = self._full.not_checked if self._began_full else []
+        notes = self._full.not_checked
         if not self.tallier.batches:
             return [*notes, f"The {split} chain was not run."] if split != "train" else notes
         if not self.full_batches:
             return [*notes, f"No {split} batch was run in full, so the steps that change values were not checked."]
         if self._cut_down:
             notes.append(f"To keep it quick, a large {split} batch was run in full with its smallest cloud alone.")
-        if self._idle_steps:
-            notes.append(f"In no {split} batch that was run in full did {' or '.join(self._idle_steps)} happen to act.")
+        if idle := self._spot_check.idle_steps:
+            notes.append(f"In no {split} batch that was run in full did {' or '.join(idle)} happen to act.")
         if self.undercounts:
             notes.append(
                 f"{self._failed_in_full:,} of the {self.full_batches:,} {split} batches that were run in full failed "

@@ -177,3 +177,5 @@ class Reproduction:
     """None when the batch no longer fails."""
     steps: tuple[StepCounts, ...]
     not_checked: tuple[str, ...] = ()
+    in_full: bool = True
+    """Whether it ran on the real tensors, and not on the skeleton alone."""

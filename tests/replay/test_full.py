@@ -10,6 +10,7 @@ import pytest
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
 from lidaraudit.replay import full, spotcheck
+from lidaraudit.results.replay import Failure
 from tests.chain.values.rig import (
     CASES,
     CAST,
@@ -20,6 +21,7 @@ from tests.chain.values.rig import (
     cloud,
     replay,
     run_batches,
+    stage_of,
     step,
     with_grey_green,
 )
@@ -67,12 +69,38 @@ def test_the_end_of_the_chain_agrees_with_spt(folder, case):
     assert {batch[level].edge_attr.shape[1] for batch in batches for level in (1, 2, 3)} == {case["edge_attr_width"]}
 
 
-@pytest.mark.parametrize("name", ["spt2-small-crop", "spt3-small-crop", "spt3-crop-nearly-covers-cloud"])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case["outcomes"]["ok"] < 0.8 * case["batches"]]
+)
 def test_full_and_skeleton_fail_on_the_same_batches(name):
     paths, chain = [SYNTHETIC / file for file in CASES[name]["batch"]], CASES[name]["chain"]
-    few, every = (replay(paths, chain, epochs=40, full=flag).replay for flag in (False, True))
+    few, every = (replay(paths, chain, len(paths), epochs=16, max_cases=0, full=flag).replay for flag in (False, True))
+    assert few.failures
     assert (few.train, few.causes, few.crashed_epochs) == (every.train, every.causes, every.crashed_epochs)
-    assert 0 < few.full_batches < every.full_batches == every.train.outcomes["ok"] < 40
+    assert few.full_batches < every.full_batches == every.train.batches
+
+
+@pytest.mark.parametrize("generation", [2, 3])
+def test_reproduce_runs_a_failure_of_the_skeleton_in_full(generation):
+    paths, chain = [cloud("town_a", generation)], CASES[f"spt{generation}-k-hop"]["chain"]
+    cases = replay(paths, chain, epochs=100, out="out").replay.cases
+    crash = next(case for case in cases if case.failure.outcome == "edgeless" and not case.failure.silent)
+    for case in {(case.failure.outcome, case.failure.silent): case for case in cases}.values():
+        again = api.reproduce(case.folder).reproduction
+        assert (again.failure, again.in_full, again.not_checked) == (case.failure, True, ())
+
+    (saved,) = (crash.folder / "clouds").iterdir()
+    saved.unlink()
+    changed(paths[0], saved, narrow_edges)
+    earlier = api.reproduce(crash.folder).reproduction.failure
+    assert (earlier.outcome, earlier.step, earlier.key) == ("broken", "RandomTiltAndRotate", "edge_attr")
+
+
+def test_a_verdict_that_the_real_tensors_contradict_is_owned_up_to():
+    stage, config = stage_of([cloud("town_a")], WHOLE)
+    run = full.FullRun("train", stage.paths, stage.engine, config)
+    assert run.run(stage.schedule.trials(0, 1), Failure("edgeless", 3, "", "", "")) is None
+    assert "has edges on the real tensors" in run.not_checked[0]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +217,18 @@ def test_a_key_that_a_harmless_step_may_add_is_not_checked():
     assert audit.replay.full_batches == 0
     assert any("reads mine" in note and "MyFeature" in note for note in audit.not_checked)
     assert not replay([cloud("town_a")], [chain[1], chain[0], chain[2]], harmless=["MyFeature"]).passed
+
+
+def no_intensity(levels):
+    del levels[0]["intensity"]
+
+
+@pytest.mark.parametrize(("change", "healthy", "key"), [(no_normal, 0, "normal"), (no_intensity, 1, "intensity")])
+def test_a_harmless_step_does_not_excuse_a_key_that_should_be_stored(change, healthy, key):
+    chain, mine = [CAST, step("NAGAddKeysTo", level=0, keys="intensity"), FEATURES], {"train_transform": [step("Mine")]}
+    (cause,) = replay(towns(change, healthy), chain, 1, mine, harmless=["Mine"], out="out").replay.causes
+    assert (cause.failure.key, cause.cloud.name) == (key, "odd.h5")
+    assert api.reproduce(cause.case).reproduction.failure == cause.failure
 
 
 @pytest.mark.parametrize("seed", range(3))

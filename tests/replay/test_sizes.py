@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
 from tests.chain.values.rig import CASES, FEATURES, LOOPS, cloud, replay, run_batches, stage_of, step
 from tests.paths import SYNTHETIC
@@ -57,6 +58,16 @@ def test_the_budget_holds_every_batch_to_the_point(name):
         assert (finding.check, finding.severity) == ("batch-too-large", "error")
         assert f"by {int((points > limit).sum()):,} of" in finding.message
         assert f"largest has {largest:,}" in finding.message
+
+
+@pytest.mark.parametrize("every", [False, True])
+def test_fail_fast_stops_at_a_batch_over_the_budget(every):
+    paths = [cloud(name) for name in ("sliver", "town_a", "town_b")]
+    limit = read_cloud(paths[0]).counts[0]
+    audit = replay(paths, [FEATURES], 1, batching="sequential", max_batch_points=limit, fail_fast=True, full=every)
+    assert (audit.status, audit.replay.stopped, audit.replay.train.batches) == (1, "fail-fast", 2)
+    assert "by 1 of" in audit.findings[0].message
+    assert "No batch failed" not in api.render(audit, "text")
 
 
 def test_a_nano_model_is_held_to_its_superpoints():

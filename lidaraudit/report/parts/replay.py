@@ -71,7 +71,7 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
         yield f"Look first at {result.causes[0].cloud}."
     elif not train.batches:
         yield "No training batch was replayed."
-    elif not result.failures:
+    elif not result.failures and result.stopped != "fail-fast":
         yield f"No batch failed in {counted(result.epochs, 'epoch')} ({counted(train.batches, 'training batch')})."
         yield _ruled_out(result)
 
@@ -129,7 +129,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
     each = f", in each of {result.processes} processes" if result.processes > 1 else ""
     planned = f" of {result.epochs_planned:,}" if result.epochs < result.epochs_planned else ""
     levels = (f"{count:,} at level {level}" for level, count in sorted(result.train.levels.items()))
-    in_full = f"{counted(result.full_batches, 'batch')} ran every step on the real tensors"
+    in_full = f"{counted(result.full_batches, 'batch')} ran the chain on the real tensors"
     yield Fields(
         [
             (

@@ -19,6 +19,7 @@ def describe(audit: Audit) -> Part:
         verdict = [f"The batch fails again: {fault(failure)} {origin(failure)}.", f"SPT {consequence(failure)}."]
         if (failure.outcome, failure.level) != (case.failure.outcome, case.failure.level):
             verdict.append(saved)
+    verdict.append("It ran on the real tensors." if result.in_full else "It could not be run in full.")
     level: Level = "error" if failure else "passed"
     return Part(
         verdict,
