@@ -77,7 +77,9 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
             audit = replace(audit, interrupted=True)
     if not (audit.replay and audit.replay.train.batches):
         audit = _leaving_out(audit, "No training batch was replayed.")
-        if not audit.interrupted:
+        # Damaged clouds are findings, which no setting can accept. That is a verdict on the data, as in a replay.
+        damaged = audit.replay and any(finding.severity == "error" for finding in audit.replay.findings)
+        if not (audit.interrupted or damaged):
             if not job.dataset.clouds:
                 obstacle = "There are no preprocessed clouds. To gate raw tiles alone, give --scan-only."
             audit = replace(audit, error=f"The gate replayed nothing. {obstacle or 'No training cloud is usable.'}")
