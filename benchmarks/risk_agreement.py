@@ -12,13 +12,13 @@ from lidaraudit.risk.forecast import forecast
 from lidaraudit.risk.options import RiskOptions
 
 CRASHES, MOST_EPOCHS = 25, 250_000
-DATASETS = (
+DATASETS: tuple[tuple[tuple[str, ...], int, dict[str, int]], ...] = (
     (REPORTED, 4, {}),
     (("lake",), 1, {"k": 4}),
-    (("sliver",), 1, {"k": 3, "r": 35}),
-    (("birds",), 1, {"k": 3, "r": 22}),
-    (("lake", "sliver"), 2, {"k": 4, "r": 25}),
-    (("town_a", "islet", "sliver"), 2, {"k": 4, "r": 18}),
+    (("sliver",), 1, {"k": 3, "r": 22}),
+    (("birds",), 1, {"k": 2, "r": 22}),
+    (("lake", "sliver"), 2, {"k": 4, "r": 18}),
+    (("town_a", "islet", "sliver"), 2, {"k": 3, "r": 18}),
 )
 
 

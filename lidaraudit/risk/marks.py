@@ -60,7 +60,7 @@ def _break_each(
     holding = torch.stack([chance for _, _, chance in links]).cumprod(0)
     first = (holding >= 1 - pick(uniform(crops, level, _FIRST_TO_DIE), ends[0]) * (1 - holding[-1])).sum(0)
     for number, (table, rows, _) in enumerate(links):
-        table[rows] = torch.where(number < first, ALIVE, torch.where(number == first, DEAD, FREE))
+        table[rows] = torch.where(first > number, ALIVE, torch.where(first == number, DEAD, FREE))
     return fates
 
 

@@ -129,7 +129,7 @@ class _BentDraw(Action):
 
 
 def steered(chain: Chain, thinning: Thinning, ledger: Ledger) -> Chain:
-    bent = {}
+    bent: dict[tuple[int, Action], Action] = {}
     for number, draw in enumerate(thinning.draws):
         rest = math.prod(each.kept for each in thinning.draws[number:] if each.action.level == draw.action.level)
         bent[draw.step, draw.action] = _BentDraw(draw, (1 - draw.kept) / max(1 - rest, 1e-300), number + 1, ledger)
