@@ -59,7 +59,7 @@ def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
         edges={number: _edge_count(cloud, number) for number in cloud.levels if number},
         hierarchy_faults=(*(KeyFault(*astuple(fault)) for fault in hierarchy_faults(cloud)), *row_faults(cloud)),
         edge_faults=tuple(KeyFault(*astuple(fault)) for fault in edge_faults(cloud)),
-        non_finite=tuple(_non_finite(cloud)),
+        non_finite=tuple(non_finite_faults(cloud)),
         label_widths=widths,
         classes=_classes(cloud, max(widths)) if widths else {},
         content=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
@@ -118,7 +118,7 @@ def row_faults(cloud: Cloud) -> Iterator[KeyFault]:
                 yield KeyFault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
 
 
-def _non_finite(cloud: Cloud) -> Iterator[KeyFault]:
+def non_finite_faults(cloud: Cloud) -> Iterator[KeyFault]:
     for number, level in cloud.levels.items():
         for key, value in level.items():
             for array in value.values if isinstance(value, Ragged) else (value,):

@@ -163,7 +163,8 @@ class FullRun:
         return RealBatch(setting, levels, {level: slots(level) for level in levels}, rows, trial.streams.cpu())
 
     def _run(self, gathered: Gathered) -> Ran | None:
-        for finding in (*gathered.findings, *_collate_findings(gathered)):
+        non_finite = (each.non_finite for each in gathered.loaded if each.non_finite)
+        for finding in (*gathered.findings, *non_finite, *_collate_findings(gathered)):
             self.findings.setdefault((finding.check, finding.path), finding)
         if gathered.breakage:
             return Ran(gathered.breakage)

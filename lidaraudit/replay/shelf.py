@@ -4,15 +4,16 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
-from lidaraudit.checks.measure_cloud import row_faults
+from lidaraudit.checks.measure_cloud import non_finite_faults, row_faults
+from lidaraudit.checks.wording import place_of
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.errors import UnreadableError
 from lidaraudit.findings import Finding
 from lidaraudit.formats.cloud import Cloud, Ragged
 from lidaraudit.formats.faults import Fault, edge_faults, hierarchy_faults
 from lidaraudit.formats.skeleton import Summary
+from lidaraudit.replay.account import REMAKE
 from lidaraudit.replay.gather import load_cloud
-from lidaraudit.replay.stage import REMAKE
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Loaded:
     cloud: Cloud
     misshapen: Fault | None
     """A key that has not one row for each node or edge."""
+    non_finite: Finding | None
+    """A batch holds only some of the cloud's nodes, so it can miss a value that a later one will meet."""
 
     @property
     def bytes(self) -> int:
@@ -37,7 +40,7 @@ class Shelf:
         self._config, self._bottom = config, bottom
         self._kept: OrderedDict[Path, Loaded] = OrderedDict()
         self._used = 0
-        self._checked: dict[Path, tuple[int, Fault | None]] = {}
+        self._checked: dict[Path, tuple[int, Fault | None, Finding | None]] = {}
         self._unusable: dict[Path, Finding] = {}
 
     def get(self, path: Path, summary: Summary) -> Loaded | Finding:
@@ -66,7 +69,7 @@ class Shelf:
         except (UnreadableError, OSError) as error:
             return Finding("unreadable-file", "error", path, f"It cannot be read in full: {error}.", advice=REMAKE)
         if (checked := self._checked.get(path)) and checked[0] == stamp:
-            return Loaded(cloud, checked[1])
+            return Loaded(cloud, *checked[1:])
         faults = [*hierarchy_faults(cloud), *edge_faults(cloud)]
         for fault in (each for each in faults if each.key != "edge_attr"):
             check = "bad-edges" if fault.key == "edge_index" else "broken-hierarchy"
@@ -74,5 +77,11 @@ class Shelf:
         if [cloud.counts[level] for level in cloud.levels] != list(summary.nodes[self._bottom :]):
             return Finding("unreadable-file", "error", path, "It changed during the replay.", advice="Run it again.")
         faults += [Fault(each.level, each.key, each.message) for each in row_faults(cloud)]
-        self._checked[path] = stamp, next(iter(faults), None)
-        return Loaded(cloud, self._checked[path][1])
+        self._checked[path] = stamp, next(iter(faults), None), _non_finite(path, cloud)
+        return Loaded(cloud, *self._checked[path][1:])
+
+
+def _non_finite(path: Path, cloud: Cloud) -> Finding | None:
+    for fault in non_finite_faults(cloud):
+        return Finding("non-finite", "error", path, fault.message, place_of([fault.level], [fault.key]))
+    return None

@@ -141,6 +141,19 @@ def test_one_faulty_cloud_does_not_hide_another_and_no_rate_is_claimed():
     assert "it takes --full to give a rate" in " ".join(api.render(audit, "text").split())
 
 
+@pytest.mark.parametrize("generation", [2, 3])
+@pytest.mark.parametrize("every", [False, True])
+def test_a_lone_nan_that_no_batch_happens_to_hold_still_fails_the_run(generation, every):
+    def lone_nan(levels):
+        levels[0]["elevation"][7] = np.nan
+
+    path, chain = changed(cloud("town_b", generation), "odd.h5", lone_nan), [step("SampleSubNodes", n_min=1, n_max=1)]
+    audit = replay([path], chain, epochs=1, full=every)
+    (finding,) = audit.findings
+    assert (audit.status, audit.replay.failures, finding.check) == (1, 0, "non-finite")
+    assert "elevation has 1 NaN" in finding.message
+
+
 def test_a_fault_in_a_key_that_is_not_loaded_is_none():
     keys = {"segment_load_keys": ["pos", "sub", "super_index", "edge_index"], "point_load_keys": ["pos", "super_index"]}
     assert replay(towns(infinite_volume), [CAST], datamodule=keys, full=True).passed
