@@ -102,7 +102,8 @@ class Plan:
             # A cut can leave a group with no neighbour in its own tile, so each tile is looked at again.
             return self._sieve(points, self.limits.island_share, self._tile)
         if points.count <= _JOINED and len(points.blocks) > 1:
-            points = replace(points, blocks=[Block.of(np.concatenate(list(points), axis=1))])
+            # Copied one by one, since each block may hold a large part of the temporary file mapped.
+            points = replace(points, blocks=[Block.of(np.concatenate([xyz.copy() for xyz in points], axis=1))])
         cut = _choose_cut(points, self.limits)
         near, far = points.split(cut.test(), 2)
         return Fork(cut.test(), self._divide(near), self._divide(far))
