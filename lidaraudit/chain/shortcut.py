@@ -92,20 +92,21 @@ class Shortcut:
         for step, action in self.outline.before:
             batches = action(replace(batches, step=step))
         patch, most, linked = self._cropped(replace(batches, step=self.outline.crop_step))
-        with_children = torch.full_like(most, batches.setting.top)  # the levels that surely still have theirs
+        with_children = torch.full_like(most[1], batches.setting.top)  # the levels that surely still have theirs
         for step, thinning in self.outline.thinnings:
             level, patch = thinning.level, replace(patch, step=step)
+            nodes = most[level].minimum(most[1])
             if isinstance(thinning, DropNodes):
                 least = patch.counts(level)
                 safe = draws.safe_below_ratio(least, thinning.ratio)
                 linked = linked & (thinning.dropped(least) > 0) & (with_children >= level)
-                with_children = torch.full_like(most, level + 1)
-                most = most - thinning.dropped(most) if level == 1 else most
-            elif (over := most > thinning.cap).any():
-                safe = draws.safe_below_cap(most, thinning.cap)
+                with_children = torch.full_like(nodes, level + 1)
+                most[level] = nodes - thinning.dropped(nodes)
+            elif (over := nodes > thinning.cap).any():
+                safe = draws.safe_below_cap(nodes, thinning.cap)
                 linked = linked & (~over | (with_children >= level))
                 with_children = torch.where(over, with_children.clamp(max=level + 1), with_children)
-                most = most.clamp(max=thinning.cap) if level == 1 else most
+                most[level] = nodes.clamp(max=thinning.cap)
             else:
                 continue
             patch = patch.narrowed(level, patch.keys(level, NODES) < pick(safe, patch.batch_of(level)))
@@ -114,8 +115,8 @@ class Shortcut:
             proved &= has_edges(patch, level)
         return proved
 
-    def _cropped(self, batches: Batches) -> tuple[Batches, Tensor, Tensor]:
-        """After the crop: the patch, a bound on the nodes at any level, and whether every link is surely there."""
+    def _cropped(self, batches: Batches) -> tuple[Batches, dict[int, Tensor], Tensor]:
+        """After the crop: the patch, a bound on each level's nodes, and whether every link is surely there."""
         crop = self.outline.crop
         if crop:
             batches, centres = crop.draw(batches)
@@ -128,27 +129,30 @@ class Shortcut:
                 ball = replace(ball, squared_radius=ball.squared_radius.minimum(pick(wanted, tried.cloud)))
             patch = crop.regrown(batches, tried, crop.find(batches, tried, own, ball))
             return patch, self._most_nodes(crop, batches, centres), _restores_links(crop, batches, centres)
+        copies = crop.draw.k if isinstance(crop, Copies) else 1
+        most = {level: batches.counts(level) * copies for level in batches.levels}
         if isinstance(crop, Copies):
             patch = crop.regrown(batches, tried, Found(own, *self._first_nodes(batches, tried.cloud)))
-            return patch, batches.counts(1) * crop.draw.k, batches.links.whole
+            return patch, most, batches.links.whole
         part = where((batches.parts.slot < self.patch.crops) & pick(self.promising, batches.parts.cloud))
         owner, node = self._first_nodes(batches, pick(batches.parts.cloud, part))
-        return replace(batches, rows=batches.family(1, pick(part, owner), node)), batches.counts(1), batches.links.whole
+        return replace(batches, rows=batches.family(1, pick(part, owner), node)), most, batches.links.whole
 
     def _first_nodes(self, batches: Batches, cloud: Tensor) -> tuple[Tensor, Tensor]:
         level = batches.skeletons.levels[1]
         return batches.workspace.expand(pick(level.start, cloud), pick(level.count * self._share, cloud))
 
-    def _most_nodes(self, crop: RadiusCrop, batches: Batches, centres: Centres) -> Tensor:
+    def _most_nodes(self, crop: RadiusCrop, batches: Batches, centres: Centres) -> dict[int, Tensor]:
         level, searches = batches.skeletons.levels[1], crop.searches(batches, centres)
         cloud = pick(batches.parts.cloud, searches.part)
         starts = bounds(pick(centres.batch, searches.centre), len(batches))
         each = pick(level.count, cloud).clamp(max=crop.nearest or draws.KEYS)
         caps = [thinning.cap for _, thinning in self.outline.thinnings if isinstance(thinning, CapNodes)]
         if caps and (run_sums(each, starts) > min(caps)).any():
-            search, _ = level.blocks_near(crop.ball(batches, centres, searches), cloud, batches.workspace)
-            each = each.minimum(bounds(search, len(cloud)).diff() * BLOCK)
-        return run_sums(each, starts)
+            search, _ = level.groups_near(crop.ball(batches, centres, searches), cloud, batches.workspace)
+            each = each.minimum(bounds(search, len(cloud)).diff() * BLOCK**2)
+        levels = batches.skeletons.levels
+        return {at: run_sums(each.minimum(pick(levels[at].count, cloud)), starts) for at in levels}
 
 
 def _restores_links(crop: RadiusCrop, batches: Batches, centres: Centres) -> Tensor:

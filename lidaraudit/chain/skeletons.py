@@ -62,11 +62,14 @@ class SkeletonLevel:
         # Clouds with other labels, or none, have no rows in this column.
         return self._starts(self._labels) - self.start
 
+    def groups_near(self, ball: Ball, cloud: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
+        """The groups of blocks in each ball's cloud that it may reach into: the ball, and the group."""
+        groups = pick(self.count, cloud) // BLOCK**2 + 1
+        return _touching(ball, *workspace.expand(pick(self._first_group, cloud), groups), self["group_box"])
+
     def blocks_near(self, ball: Ball, cloud: Tensor, workspace: Workspace) -> tuple[Tensor, Tensor]:
         """The blocks of each ball's cloud that it may reach into: the ball, and the block."""
-        groups = pick(self.count, cloud) // BLOCK**2 + 1
-        query, group = workspace.expand(pick(self._first_group, cloud), groups)
-        query, group = _touching(ball, query, group, self["group_box"])
+        query, group = self.groups_near(ball, cloud, workspace)
         owner, block = workspace.expand(pick(self["group_start"], group), pick(self["group_blocks"], group))
         return _touching(ball, pick(query, owner), block, self["block_box"])
 

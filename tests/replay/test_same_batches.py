@@ -99,8 +99,9 @@ def test_the_shortcut_changes_no_verdict(layout, chain):
 
 
 @each_layout
-def test_the_shortcut_proves_healthy_batches(layout):
-    stage = stage_of([city(layout, "city.h5")], stock_chain(r=90))
+@pytest.mark.parametrize("cap", [0, 2500])
+def test_the_shortcut_proves_healthy_batches(layout, cap):
+    stage = stage_of([city(layout, "city.h5")], [*stock_chain(r=90)[:-1], capped(cap), FEATURES])
     start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
     with torch.device("meta"):
         proved = [shortcut.proves(start) for shortcut in stage.engine.shortcuts]
@@ -118,7 +119,7 @@ SMALL_CHAINS = {
     "covers most of a cloud": stock_chain(r=90, k=1),
     "joined": stock_chain(r=90, k=1, disjoint=False),
     "drops nothing at times": [*stock_chain(r=50)[:2], step("SampleSegments", ratio=0.012, by_size=True), FEATURES],
-    "capped at times": [*stock_chain(r=50)[:2], capped(1500), SEGMENTS, FEATURES],
+    "capped": [*stock_chain(r=90, k=1)[:-1], capped(700), FEATURES],
 }
 
 
