@@ -15,6 +15,7 @@ from lidaraudit.formats.hdf5 import write_cloud
 from lidaraudit.replay.collate import joinable, mismatches
 from lidaraudit.replay.gather import choices, join, load_cloud, take
 from lidaraudit.report.casemap import MapData, draw_map
+from lidaraudit.report.parts.failures import fault, origin
 from lidaraudit.results.replay import Case
 
 _ODD_DATA = (UnreadableError, ValueError, LookupError, TypeError, ArithmeticError, AssertionError, LaspyException)
@@ -56,4 +57,5 @@ def _map_data(case: Case, cloud: Cloud, parts: Sequence[Cloud], offset: np.ndarr
 
     bottom, level, slot = min(cloud.levels), max(case.failure.level or 1, 1), case.clouds.index(case.blamed)
     centres = [centre.world for centre in case.centres if centre.cloud == slot]
-    return MapData(world([cloud], bottom), world(parts, bottom), world(parts, level), level, centres, case.radius)
+    points = world([cloud], bottom), world(parts, bottom), world(parts, level)
+    return MapData(f"{fault(case.failure)} {origin(case.failure)}", *points, level, centres, case.radius)

@@ -18,6 +18,7 @@ _GREY, _BLUE, _RED = "#b4bac2", "#2166ac", "#d1242f"
 class MapData:
     """All in world coordinates."""
 
+    title: str
     cloud: np.ndarray
     kept: np.ndarray
     blamed: np.ndarray
@@ -28,7 +29,7 @@ class MapData:
 
 def draw_map(data: MapData, path: Path) -> None:
     figure = Figure(figsize=(6.4, 6.4), dpi=110)
-    axes = figure.add_axes((0.14, 0.13, 0.82, 0.83), aspect="equal", adjustable="datalim")
+    axes = figure.add_axes((0.14, 0.13, 0.82, 0.81), aspect="equal", adjustable="datalim")
     for points, colour, label in ((data.cloud, _GREY, "Cloud"), (data.kept, _BLUE, "Kept in the batch")):
         axes.plot(*_thinned(points), ".", markersize=2, markeredgewidth=0, color=colour)
         axes.plot([], [], "o", color=colour, label=label)
@@ -39,6 +40,7 @@ def draw_map(data: MapData, path: Path) -> None:
         axes.plot(*np.array(data.centres)[:, :2].T, "+", markersize=12, color="black", label="Crop centre")
     for x, y, _ in data.centres if data.radius else ():
         axes.add_artist(Circle((x, y), data.radius or 0, fill=False, color="black", linestyle="--", linewidth=0.8))
+    axes.set_title(data.title, fontsize=10, parse_math=False)
     axes.ticklabel_format(useOffset=False, style="plain")
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=8)
