@@ -13,7 +13,7 @@ import torch
 from lidaraudit.chain import draws
 from lidaraudit.config.compose import compose
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.live.process import Process, Spt, check_device, launch
+from lidaraudit.live.process import Process, Spt, launch
 from lidaraudit.live.records import STAGES, Record
 from lidaraudit.replay.epochs import Schedule
 from lidaraudit.replay.machine import free_memory
@@ -52,12 +52,12 @@ class Pool:
         self, stack: ExitStack, spt: Spt, config: TrainingConfig, options: ReplayOptions, batches: dict[str, int]
     ) -> None:
         """`batches` counts each split's."""
-        tree, device = compose(config.source, config.overrides), check_device(options.device)
+        tree = compose(config.source, config.overrides)
         doing, start = "building the datamodule", {"config": tree, "trusted": True, "splits": list(batches)}
         count = options.workers or _worthwhile(sum(batches.values()), options.memory)
         threads = 1 if count > 1 else None
         self._processes = [stack.enter_context(launch(spt, threads))]
-        self.about = self._processes[0].ask(doing, "start", device=device, **start)
+        self.about = self._processes[0].ask(doing, "start", device=options.device, **start)
         if self.about["device"] == "cpu":  # a GPU is kept busy by one
             others = [stack.enter_context(launch(spt, threads)) for _ in range(count - 1)]
             for process in others:

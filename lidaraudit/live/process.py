@@ -42,13 +42,6 @@ class Spt:
         return Spt(folder.absolute(), str(Path(found).absolute()))
 
 
-def check_device(name: str) -> str:
-    """Whether it exists is for the user's torch to say."""
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
-        raise AuditError(f"The device is {name!r}; it must be auto, cpu, cuda or cuda:N.")
-    return name
-
-
 class Process:
     def __init__(self, spt: Spt, child: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
         assert child.stdin and child.stdout

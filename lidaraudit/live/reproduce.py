@@ -8,9 +8,10 @@ from typing import Any
 
 from lidaraudit.config.documents import read_document
 from lidaraudit.errors import AuditError
-from lidaraudit.live.process import Spt, check_device, launch
+from lidaraudit.live.process import Spt, launch
 from lidaraudit.live.records import STAGES, UNINSPECTED, failure_of, steps_of
 from lidaraudit.replay.casefile import CASE_FILE, CONFIG_FILE, SavedCase, open_case
+from lidaraudit.replay.options import check_device
 from lidaraudit.results.replay import Reproduction
 
 

@@ -18,6 +18,7 @@ from lidaraudit.live.batches import Planned, Pool, plan
 from lidaraudit.live.process import Spt
 from lidaraudit.live.records import UNINSPECTED, Record, centres_of, failure_of, steps_of
 from lidaraudit.progress import Progress, quiet
+from lidaraudit.replay.account import crashes_first, flaw_findings, lost_clouds, result_of, schedule_of
 from lidaraudit.replay.casefile import CaseFolders
 from lidaraudit.replay.cases import varied_first
 from lidaraudit.replay.epochs import Schedule
@@ -50,30 +51,23 @@ def replay_live(
         stopped = run.batches(pool, progress)
     run.compare_lists(pool.about["listed"])
     causes, cases = run.cases(pool.about)
-    full_batches = sum(tallier.batches for tallier in run.talliers.values())
-    train, schedule = run.talliers.pop("train", Tallier((), ())), run.schedules.get("train")
-    run.not_checked += [f"The {split} chain was not run." for split, each in run.talliers.items() if not each.batches]
-    return ReplayResult(
-        seed=options.seed,
+    idle = [split for split, tallier in run.talliers.items() if split != "train" and not tallier.batches]
+    run.not_checked += [f"The {split} chain was not run." for split in idle]
+    return result_of(
+        run.talliers,
+        run.schedules.get("train"),
+        config,
+        options,
         device=pool.about["device"],
         generation=run.generation,
-        batching=options.batching,
-        batch_size=config.batch_size,
-        processes=config.processes,
-        last_batch=schedule.last_batch if schedule else 0,
         epochs_planned=run.epochs,
-        epochs=-(-train.batches // schedule.per_epoch) if schedule else 0,
         stopped=stopped,
-        train=train.tally(),
-        evaluation={split: tallier.tally() for split, tallier in run.talliers.items()},
-        crashed_epochs=train.crashed_epochs,
-        clouds=tuple(train.clouds()),
         causes=tuple(causes),
         cases=tuple(cases),
         findings=tuple(run.findings),
         not_checked=tuple(dict.fromkeys(run.not_checked)),
         seconds=time.perf_counter() - began,
-        full_batches=full_batches,
+        full_batches=sum(tallier.batches for tallier in run.talliers.values()),
     )
 
 
@@ -90,25 +84,15 @@ class _Run:
     def read(self, dataset: Dataset, progress: Progress) -> None:
         """Damaged clouds are findings, and stay away from SPT. The sizes of the others order the buckets."""
         with SkeletonStore(dataset, self.config, self.options) as store:
-            entries = store.load(progress).entries
-        for path, flaw in sorted(store.flaws.items()):
-            if flaw.check == "nothing-to-replay" and not entries:
-                raise AuditError(f"There is nothing to replay in {path}. {flaw.message}")
-            check = "collate-mismatch" if flaw.check == "nothing-to-replay" else flaw.check
-            self.findings.append(Finding(check, "error", path, flaw.message))
+            pack = store.load(progress)
+        self.findings += flaw_findings(store.flaws, pack)
         for split, files in store.stages.items():
             paths = [file.path for file in files if file.path not in store.flaws]
-            if len(paths) < len(files):
-                lost = f"{len(files) - len(paths):,} of {len(files):,} {split} clouds"
-                self.not_checked.append(f"{lost} are damaged, so the batches are not those that training would make.")
+            self.not_checked += lost_clouds(split, len(paths), len(files))
             if paths:
-                summaries = [entries[key_of(path)].summary for path in paths]
+                summaries = [pack.entries[key_of(path)].summary for path in paths]
                 self.generation = self.generation or summaries[0].layout.generation
-                schedule = Schedule.of(split, [summary.nodes[0] for summary in summaries], self.config, self.options)
-                if not schedule.steps:
-                    raise AuditError(
-                        f"--drop-last leaves no batch of {schedule.batch_size} in {schedule.dealt} clouds."
-                    )
+                schedule = schedule_of(split, [summary.nodes[0] for summary in summaries], self.config, self.options)
                 self.schedules[split], self.talliers[split] = schedule, Tallier(paths, schedule.sizes)
 
     @property
@@ -152,8 +136,7 @@ class _Run:
                 )
 
     def cases(self, about: Record) -> tuple[list[Cause], list[Case]]:
-        found = [pair for tallier in self.talliers.values() for pair in tallier.causes()]
-        found.sort(key=lambda pair: pair[0].failure.silent)
+        found = crashes_first(self.talliers.values())
         context = {"versions": {"lidaraudit": __version__, **about["versions"]}, "command": self.options.command}
         folders = CaseFolders(self.options.out, about["config"], context) if self.options.out else None
         cases: dict[FailedBatch, Case] = {}

@@ -1,6 +1,5 @@
 """The device to replay on, and the memory to spend there."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,15 +8,14 @@ import torch
 
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.pack import Pack
+from lidaraudit.replay.options import check_device
 
 _SHARE = 4  # of the free memory, one part in this many
 _MOST_ON_HOST = 4 << 30  # a ceiling for the odd huge batch: usual work takes a small part of it
 
 
 def choose_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
-        raise AuditError(f"The device is {name!r}; it must be auto, cpu, cuda or cuda:N.")
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    if check_device(name) == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise AuditError(f"The device {name} was asked for, but torch finds no CUDA device. Use --device cpu.")

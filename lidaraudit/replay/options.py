@@ -1,5 +1,6 @@
 """How a replay is run."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
@@ -12,6 +13,13 @@ if TYPE_CHECKING:
 Batching = Literal["shuffle", "sequential", "bucket"]
 
 MAX_EPOCHS = 1_000_000_000
+
+
+def check_device(name: str) -> str:
+    """Whether it exists is for the torch that will use it to say."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name):
+        raise AuditError(f"The device is {name!r}; it must be auto, cpu, cuda or cuda:N.")
+    return name
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class ReplayOptions:
     """Recorded in each case."""
 
     def __post_init__(self) -> None:
+        check_device(self.device)
         if self.batching not in get_args(Batching):
             raise AuditError(f"batching is {self.batching!r}; it must be one of {', '.join(get_args(Batching))}.")
         for name in ("epochs", "bucket_batches", "pool_buckets", "max_batch_points", "memory", "workers"):

@@ -13,13 +13,13 @@ from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding
 from lidaraudit.progress import Progress, quiet
+from lidaraudit.replay.account import crashes_first, result_of
 from lidaraudit.replay.cases import CaseMaker
 from lidaraudit.replay.options import MAX_EPOCHS, ReplayOptions
 from lidaraudit.replay.sizes import batch_sizes
 from lidaraudit.replay.splitrun import SplitRun
 from lidaraudit.replay.stage import Stages, prepare_stages
 from lidaraudit.replay.store import SkeletonStore
-from lidaraudit.replay.tally import Tallier
 from lidaraudit.results.replay import BatchSizes, ReplayResult
 
 Stop = Literal["", "fail-fast", "interrupted"]
@@ -49,30 +49,22 @@ def replay_dataset(
         for run in runs.values():
             stages.findings += run.findings()
             stages.not_checked += run.not_checked()
-        found = [pair for run in runs.values() for pair in run.tallier.causes()]
-        maker = CaseMaker(stages, sorted(found, key=lambda pair: pair[0].failure.silent))
+        talliers = {split: run.tallier for split, run in runs.items()}
+        maker = CaseMaker(stages, crashes_first(talliers.values()))
         try:
             maker.make()
             _note_changes(stages, store)
         except KeyboardInterrupt:
             stopped = "interrupted"
-    talliers = {split: run.tallier for split, run in runs.items()}
-    train, stage = talliers.pop("train", Tallier((), ())), stages.by_split.get("train")
-    return ReplayResult(
-        seed=options.seed,
+    return result_of(
+        talliers,
+        runs["train"].stage.schedule if "train" in runs else None,
+        config,
+        options,
         device=" and ".join(sorted({name for run in runs.values() for name in run.devices})) or str(stages.device),
         generation=next((each.engine.chain.setting.rules.generation for each in stages.by_split.values()), 0),
-        batching=options.batching,
-        batch_size=config.batch_size,
-        processes=config.processes,
-        last_batch=stage.schedule.last_batch if stage else 0,
         epochs_planned=epochs,
-        epochs=-(-train.batches // stage.schedule.per_epoch) if stage else 0,
         stopped=stopped,
-        train=train.tally(),
-        evaluation={split: tallier.tally() for split, tallier in talliers.items()},
-        crashed_epochs=train.crashed_epochs,
-        clouds=tuple(train.clouds()),
         causes=maker.causes,
         cases=maker.cases,
         findings=tuple(dict.fromkeys(stages.findings)),

@@ -17,6 +17,7 @@ from lidaraudit.findings import Finding
 from lidaraudit.formats.pack import Pack
 from lidaraudit.formats.skeleton import Summary
 from lidaraudit.progress import Progress, quiet
+from lidaraudit.replay.account import flaw_findings, lost_clouds, schedule_of
 from lidaraudit.replay.engine import Engine
 from lidaraudit.replay.epochs import Schedule
 from lidaraudit.replay.machine import choose_device, default_budget, device_for
@@ -24,7 +25,6 @@ from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.store import SkeletonStore, key_of
 
 _SELECT_BY_KEY = "NAGSelectByKey"
-REMAKE = "Delete it, and SPT will make it again from its raw tile."
 
 
 @dataclass(frozen=True)
@@ -60,20 +60,11 @@ def prepare_stages(
             f"be replayed. Run SPT's own code with --spt or, if it keeps every node in place, pass --harmless {name}."
         )
     pack = store.load(progress)
-    hollow = [path for path, flaw in store.flaws.items() if flaw.check == "nothing-to-replay"]
-    if hollow and not pack.entries:
-        raise AuditError(f"There is nothing to replay in {hollow[0]}. {store.flaws[hollow[0]].message}")
-    for path, flaw in sorted(store.flaws.items()):
-        check = "collate-mismatch" if path in hollow else flaw.check
-        stages.findings.append(Finding(check, "error", path, flaw.message, advice=REMAKE))
+    stages.findings += flaw_findings(store.flaws, pack)
     stages.device = device_for(device, pack)
     for split, files in store.stages.items():
         paths = _usable([file.path for file in files if file.path not in store.flaws], pack, stages)
-        if len(paths) < len(files):
-            stages.not_checked.append(
-                f"{len(files) - len(paths):,} of {len(files):,} {split} clouds could not be replayed, so the batches "
-                "are not those that training would make."
-            )
+        stages.not_checked += lost_clouds(split, len(paths), len(files))
         if paths and (stage := stage_of(split, paths, pack, stages)):
             stages.by_split[split] = stage
     return stages
@@ -126,11 +117,7 @@ def stage_of(split: str, paths: tuple[Path, ...], pack: Pack, stages: Stages) ->
         stages.not_checked.append(f"The config has no on_device_{split}_transform, so {split} batches ran no step.")
     if trusted := [*(step.name for step in config.cloud_transforms.get(split, ())), *chain.taken_on_trust]:
         stages.not_checked.append(f"Taken as harmless in the {split} chain, and not replayed: {', '.join(trusted)}.")
-    schedule = Schedule.of(split, [summary.nodes[0] for summary in skeletons.summaries], config, options)
-    if not schedule.steps:
-        raise AuditError(
-            f"--drop-last leaves no batch: {schedule.dealt} clouds do not fill one of {config.batch_size}."
-        )
+    schedule = schedule_of(split, [summary.nodes[0] for summary in skeletons.summaries], config, options)
     return Stage(split, paths, Engine(chain, skeletons, options.memory or default_budget(stages.device)), schedule)
 
 

@@ -134,6 +134,7 @@ def test_a_report_lost_to_a_full_disk_is_not_a_pass():
         (["replay", "data", "--config", CONFIG, "--epochs", "1.5"], "whole number"),
         (["replay", "data", "--config", CONFIG, "--memory", "4"], "unit"),
         (["replay", "data", "--config", CONFIG, "--batching", "sorted"], "shuffle, sequential, bucket"),
+        (["gate", "data", "--config", CONFIG, "--device", "gpu"], "auto, cpu, cuda or cuda:N"),
         (["checks", "edgeless"], "edgeless-level?"),
     ],
 )
