@@ -26,6 +26,7 @@ def checks(findings):
 
 
 def test_warnings_fail_only_when_asked():
+    Path("data/raw/train/broken.laz").unlink()
     assert run(select="tile-size").passed
     assert not run(select="tile-size", fail_on="warning").passed
     assert run(select="tile-size", fail_on="warning", thresholds={"min_points": 10}).passed
