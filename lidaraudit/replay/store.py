@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 import time
@@ -13,7 +14,6 @@ from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 
-from lidaraudit import __version__
 from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
@@ -24,9 +24,10 @@ from lidaraudit.formats.pack import Pack, PackWriter, open_pack
 from lidaraudit.formats.skeleton import Flaw, Needs, Skeleton, read_skeleton, skeleton_of
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.storage import cache_folder
+from lidaraudit.storage import cache_folder, source_checksum
 
 _KEPT_FOR = 14 * 24 * 3600  # seconds since a pack was last used
+_OURS = re.compile(r"[0-9a-f]{20}-[0-9a-f]{20}|lidaraudit-draft-\w+")
 
 
 def needs_of(config: TrainingConfig) -> Needs:
@@ -54,7 +55,7 @@ class SkeletonStore:
         # A dataset has one pack at a time: a change to any cloud replaces it.
         self._family = _digest([astuple(self._needs), sorted(map(key_of, self._paths))])
         stamps = sorted((key_of(path), stamp) for path, stamp in self._stamps.items())
-        self._name = f"{self._family}-{_digest([__version__, stamps])}"
+        self._name = f"{self._family}-{_digest([source_checksum('formats'), stamps])}"
         self._home = cache_folder() / "skeletons"
         self._pack: Pack | None = None
         self._writer: PackWriter | None = None
@@ -77,7 +78,7 @@ class SkeletonStore:
         if self._options.cache or self._options.cluster:  # its workers do not share our temporary folder
             with suppress(OSError):  # a home that cannot be written only costs the cache
                 self._home.mkdir(parents=True, exist_ok=True)
-                return tempfile.TemporaryDirectory(prefix="draft-", dir=self._home, ignore_cleanup_errors=True)
+                return tempfile.TemporaryDirectory(prefix="lidaraudit-draft-", dir=self._home, ignore_cleanup_errors=True)
         return tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True)
 
     @property
@@ -135,7 +136,7 @@ class SkeletonStore:
 
     def _keep(self, draft: Pack) -> Pack:
         with suppress(OSError):  # another run may have done the same, and its workers may be opening its pack
-            for old in list(self._home.iterdir()):
+            for old in [folder for folder in self._home.iterdir() if _OURS.fullmatch(folder.name)]:
                 stale = old.name.startswith(self._family) or time.time() - old.stat().st_mtime > _KEPT_FOR
                 if stale and not (old.name == self._name and open_pack(old)):
                     shutil.rmtree(old, ignore_errors=True)

@@ -96,6 +96,16 @@ def test_a_damaged_cache_is_rebuilt(data, name, damage):
     assert run(data).replay.causes == first.causes
 
 
+def test_old_packs_are_cleared_and_nothing_else_is(data):
+    home = Path(os.environ["LIDARAUDIT_CACHE_DIR"], "skeletons")
+    old, foreign = home / f"{'a' * 20}-{'b' * 20}", home / "thesis"
+    for folder in (old, foreign):
+        folder.mkdir(parents=True)
+        os.utime(folder, (0, 0))
+    run(data)
+    assert (old.exists(), foreign.exists()) == (False, True)
+
+
 def test_a_cache_that_cannot_be_written_costs_nothing_else(data, monkeypatch):
     first = run(data).replay
     Path("file").touch()
