@@ -8,7 +8,7 @@ from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Survey, Tile
 from lidaraudit.checks.terrain import too_thin
-from lidaraudit.checks.wording import counted
+from lidaraudit.spelling import counted
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few surveys in metres are so thin
 _FEWEST_FOR_SPACING = 1000
@@ -64,7 +64,7 @@ def empty_subtile(tile: Tile, settings: Settings) -> Iterator[Problem]:
         )
 
 
-@check("tile", "warning", together=True, advice="`lidaraudit retile` merges and cuts tiles into the range.")
+@check("tile", "warning", together=True, advice="`lidaraudit retile` cuts up large tiles and rejects small ones.")
 def tile_size(survey: Survey, settings: Settings) -> Iterator[Problem]:
     """Tiles or sub-tiles have fewer points than `min_points`, or more than `max_points`.
 

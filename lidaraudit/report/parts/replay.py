@@ -6,9 +6,10 @@ from typing import Any
 from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Part, Section, Table
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin
-from lidaraudit.report.words import counted, how_often, joined, percent, place, rounded
+from lidaraudit.report.words import how_often, joined, percent, place, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Cause, ReplayResult, Tally
+from lidaraudit.spelling import counted
 
 CONFIDENCE = 0.95
 CAUSES_SHOWN = 3
@@ -57,7 +58,8 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
         yield "Training would fail on the real tensors. Few batches ran on them, so it takes --full to give a rate."
     elif train.crashes:
         rate = how_often(result.crashed_epochs / result.epochs, "epoch")
-        yield f"Training would crash {rate} ({result.crashed_epochs:,} of {result.epochs:,} replayed)."
+        harm = "crash" if any(each.failure.exception for each in result.causes) else "be fed bad values"
+        yield f"Training would {harm} {rate} ({result.crashed_epochs:,} of {result.epochs:,} replayed)."
     if train.silent and result.stopped != "fail-fast":
         rate = how_often(train.silent / train.batches, "batch")
         yield f"A level would lose its edges silently {rate} ({train.silent:,} of {train.batches:,})."
@@ -87,7 +89,7 @@ def _ruled_out(result: ReplayResult) -> str:
 
 
 def _title(cause: Cause) -> str:
-    kind = "Silent failure" if cause.failure.silent else "Crash"
+    kind = "Silent failure" if cause.failure.silent else "Crash" if cause.failure.exception else "Bad values"
     return f"{kind} in {SPLIT_NAMES[cause.split]}: {fault(cause.failure)}"
 
 
