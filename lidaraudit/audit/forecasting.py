@@ -9,6 +9,7 @@ from lidaraudit.config.values import hyphenated
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.progress import Progress
+from lidaraudit.repair.output import free_output
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.report.geojson import write_geojson
 from lidaraudit.results.audit import Audit
@@ -32,7 +33,7 @@ def with_forecast(
     # A gate's --epochs shortens its replay, and not the training that it guards.
     if job.command == "gate" and (epochs := max(options.epochs or 0, config.max_epochs or 0)):
         job, options = replace(job, settings={**job.settings, "epochs": epochs}), replace(options, epochs=epochs)
-    result = forecast_dataset(job.dataset, config, options, risk, progress, store, list(_inputs(job)))
+    result = forecast_dataset(job.dataset, config, options, risk, progress, store, list(_fix_arguments(job)))
     result = replace(result, crs=_crs(job, result))
     audit = replace(audit, risk=result, interrupted=result.interrupted)
     try:
@@ -43,7 +44,7 @@ def with_forecast(
     return audit
 
 
-def _inputs(job: Job) -> Iterator[str]:
+def _fix_arguments(job: Job) -> Iterator[str]:
     yield from (f"./{path}" if str(path).startswith("-") else str(path) for path in job.settings["paths"])
     for name in _SHARED_WITH_FIX:
         flag, value = "--set" if name == "overrides" else f"--{hyphenated(name)}", job.settings.get(name, ())
@@ -51,6 +52,8 @@ def _inputs(job: Job) -> Iterator[str]:
             yield from [flag] * value
         elif name != "epochs" or value != job.needed_config().max_epochs:
             yield from (word for each in (value if isinstance(value, tuple) else [value]) for word in (flag, str(each)))
+    inputs = [*job.settings["paths"], *filter(None, [job.dataset.root])]
+    yield from ("--out", str(free_output("repaired", inputs, job.dataset)))
 
 
 def _crs(job: Job, result: RiskResult) -> str | None:

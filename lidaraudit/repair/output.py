@@ -1,5 +1,6 @@
 """Where a command may write."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,13 +13,24 @@ from lidaraudit.storage import require_unused
 
 def check_output(out: Path, inputs: Sequence[Path], dataset: Dataset) -> None:
     """Refuse a folder that is in use, or that a later run would read as more input."""
-    real = Path(os.path.realpath(out))
+    if path := _input_holding(out, inputs, dataset):
+        raise AuditError(f"--out {out} is inside the input {path}. Choose a folder outside it.")
+    require_unused(out)
+
+
+def free_output(name: str, inputs: Sequence[Path], dataset: Dataset) -> Path:
+    """One that `check_output` accepts, in the working folder or as little above it as can be."""
+    folders = (Path(*[os.pardir] * up) for up in range(len(Path.cwd().parts)))
+    folder = next((each for each in folders if not _input_holding(each, inputs, dataset)), Path())
+    names = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
+    return folder / next(each for each in names if not os.path.lexists(folder / each))
+
+
+def _input_holding(path: Path, inputs: Sequence[Path], dataset: Dataset) -> Path | None:
+    real = Path(os.path.realpath(path))
     # A folder below an input may be a link to another disk.
     below = {file.path.parent for file in (*dataset.tiles, *dataset.clouds) if file.path not in inputs}
-    for path in (*inputs, *sorted(below)):
-        if real.is_relative_to(os.path.realpath(path)):
-            raise AuditError(f"--out {out} is inside the input {path}. Choose a folder outside it.")
-    require_unused(out)
+    return next((each for each in (*inputs, *sorted(below)) if real.is_relative_to(os.path.realpath(each))), None)
 
 
 def common_folder(paths: Iterable[Path]) -> Path:

@@ -23,7 +23,6 @@ _PRECISION, _EFFORT = 0.2, 0.1  # a remedy needs only its order of magnitude
 _USUAL_MODEL_LEVELS = 2
 _EXCLUSION_ROUNDS = 3
 _MOST_EXCLUDED = 0.25  # of the clouds; the first is always tried
-_REPAIRED = "repaired"
 
 _DROP_LAST = "In src/datamodules/base.py, pass drop_last=True to the DataLoader that train_dataloader() returns."
 _KEEP_LINKS = (
@@ -41,7 +40,7 @@ class Remedies:
     def __init__(
         self, variants: Variants, risk: RiskResult, options: RiskOptions, inputs: Sequence[str], progress: Progress
     ) -> None:
-        """`inputs` are the arguments that give `lidaraudit fix` the same clouds and config."""
+        """`inputs` are the arguments that give `lidaraudit fix` the same clouds and config, and a folder to write."""
         self._variants, self._risk, self._inputs, self._progress = variants, risk, inputs, progress
         self._options = replace(options, precision=max(options.precision, _PRECISION), effort=options.effort * _EFFORT)
         self._asked = options
@@ -125,7 +124,7 @@ class Remedies:
             yield self._measured("keep-links", "source", summary, _KEEP_LINKS, self._variants.keeping_links())
 
     def _fix(self, *flags: str) -> str:
-        return shlex.join(["lidaraudit", "fix", *self._inputs, "--out", _REPAIRED, *flags])
+        return shlex.join(["lidaraudit", "fix", *self._inputs, *flags])
 
     def _drop_level(self) -> Iterator[Remedy]:
         known, top = self._variants.stages.config.model_levels, self._setting.top

@@ -28,7 +28,7 @@ def forecast_dataset(
     store: SkeletonStore | None = None,
     inputs: Sequence[str] = (),
 ) -> RiskResult:
-    """`inputs` are the arguments that name the same clouds and config to `lidaraudit fix`, for the remedies."""
+    """`inputs` are the arguments of the `lidaraudit fix` that the remedies print."""
     began, risk, epochs = time.perf_counter(), risk or RiskOptions(), planned_epochs(config, options)
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))

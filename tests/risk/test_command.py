@@ -56,6 +56,16 @@ def test_json_ranks_the_clouds_and_each_remedy_does_what_it_says(cli, risky):
     assert cli("risk", "repaired", *risky[1:], *QUICK).status == 0
 
 
+def test_the_printed_fix_runs_from_inside_the_data_and_beside_an_earlier_copy(cli, risky, monkeypatch):
+    healthy("repaired/earlier.h5")
+    config = risky[2].absolute()
+    monkeypatch.chdir("data")
+    remedies = cli("risk", ".", "--config", config, *QUICK, "--format", "json").json["risk"]["remedies"]
+    (change,) = (each["change"] for each in remedies if each["name"] == "prune")
+    assert cli(*shlex.split(change)[1:]).status == 0
+    assert Path("../repaired-2/fix.json").is_file()
+
+
 def test_the_map_and_the_geojson_hold_the_strays(cli, risky):
     run = cli("risk", *risky, *QUICK, "--no-remedies", "--html", "r.html", "--geojson", "r.geojson")
     features = json.loads(Path("r.geojson").read_text())["features"]
