@@ -16,7 +16,6 @@ from lidaraudit.config.settings import (
     load_settings,
     merge,
     read_values,
-    unknown_name,
 )
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.discover import discover
@@ -25,6 +24,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.results.audit import Audit
 from lidaraudit.risk.options import RiskOptions
+from lidaraudit.spelling import unknown_name
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from lidaraudit.audit.baseline import Accepted, read_baseline, write_baseline
 from lidaraudit.audit.job import Job
 from lidaraudit.checks.registry import all_checks, find_check
+from lidaraudit.dataset.layout import absolute
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding
 from lidaraudit.results.audit import Audit, BaselineKey, BaselineUse
@@ -36,10 +37,10 @@ class Policy:
             raise AuditError("--update-baseline needs a file to write. Name it with --baseline.")
         is_new = update_baseline and self._file is not None and not self._file.exists()
         self._entries = read_baseline(self._file) if self._file and not is_new else []
-        self._home = _absolute(job.settings_file.parent if job.settings_file else Path())
-        paths = [_absolute(path) for path in job.settings["paths"]]
+        self._home = absolute(job.settings_file.parent if job.settings_file else Path())
+        paths = [absolute(path) for path in job.settings["paths"]]
         inputs = [path if len(paths) == 1 and path.is_dir() else path.parent for path in paths]
-        self._anchors = set(inputs) if job.dataset.root is None else {_absolute(job.dataset.root)}
+        self._anchors = set(inputs) if job.dataset.root is None else {absolute(job.dataset.root)}
 
     def judge(self, audit: Audit) -> Audit:
         """The audit with its scan's and its replay's findings sorted into those that count and those that do not."""
@@ -89,7 +90,7 @@ class Policy:
         """The path below the dataset's folder. A file outside it, such as the config, goes by its name."""
         if path == Path():  # The dataset as a whole, when it has no root folder.
             return path
-        whole = _absolute(path)
+        whole = absolute(path)
         anchor = next((folder for folder in (*reversed(whole.parents), whole) if folder in self._anchors), whole.parent)
         return whole.relative_to(anchor)
 
@@ -97,7 +98,7 @@ class Policy:
         patterns = [glob for glob, names in self._ignores.items() if {finding.check, _EVERY_CHECK} & set(names)]
         if not patterns:
             return False
-        whole = _absolute(finding.path)
+        whole = absolute(finding.path)
         spellings = (self._in_dataset(finding.path), Path(whole.name), Path(os.path.relpath(whole, self._home)), whole)
         return any(_matches(path.as_posix(), pattern) for pattern in patterns for path in spellings)
 
@@ -109,11 +110,6 @@ def _matches(path: str, pattern: str) -> bool:
         return False
     globs = {pattern, pattern.replace("**/", "")}
     return path == pattern or any(fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in globs)
-
-
-def _absolute(path: Path) -> Path:
-    """Links are not followed: a linked file belongs to the dataset that it is linked into."""
-    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -8,7 +8,8 @@ from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Cloud
 from lidaraudit.checks.terrain import NEEDS_CROP
-from lidaraudit.checks.wording import counted, island_problem, levels_named, place_of
+from lidaraudit.checks.wording import island_problem, levels_named, place_of
+from lidaraudit.spelling import counted
 
 _REMAKE = "Delete the cloud, so that SPT makes it again."
 

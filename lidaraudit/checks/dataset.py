@@ -7,9 +7,9 @@ from pathlib import Path
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Survey, commonest
-from lidaraudit.checks.wording import counted
 from lidaraudit.dataset.files import DataFile
 from lidaraudit.dataset.tiles import split_id, subtile_ids
+from lidaraudit.spelling import counted
 
 _SAME_TIME = 2.0  # seconds: a copy or a checkout writes files in any order, and some file systems round to this
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lidaraudit.checks.facts import Outline
 from lidaraudit.checks.survey import commonest
-from lidaraudit.checks.wording import counted
+from lidaraudit.spelling import counted
 
 _ABSENT = "absent"
 _EDGE_KEYS = ("edge_index", "edge_attr")  # SPT fills these in for a cloud that has no edges

@@ -1,6 +1,5 @@
 """The list of checks. Each is one decorated function, whose docstring is its documentation."""
 
-import difflib
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -11,6 +10,7 @@ from typing import Literal, TypeVar
 from lidaraudit.checks.settings import Settings
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding, Severity
+from lidaraudit.spelling import did_you_mean
 
 Scope = Literal["file", "tile", "cloud", "dataset"]
 SCOPE_TITLES: dict[Scope, str] = {
@@ -91,9 +91,8 @@ def find_check(name: str) -> Check:
     """Raises `AuditError`, with the nearest name, when there is no such check."""
     checks = {check.name: check for check in all_checks()}
     if name not in checks:
-        nearest = difflib.get_close_matches(name.lower(), checks, n=1, cutoff=0.5)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "`lidaraudit checks` lists them."
-        raise AuditError(f"There is no check named {name!r}. {hint}")
+        hint = did_you_mean(name, checks) or " `lidaraudit checks` lists them."
+        raise AuditError(f"There is no check named {name!r}.{hint}")
     return checks[name]
 
 

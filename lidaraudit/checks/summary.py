@@ -7,9 +7,9 @@ from statistics import median
 from lidaraudit.checks.facts import CloudFacts, Facts, TileFacts
 from lidaraudit.checks.settings import USUAL_RADIUS, USUAL_VOXEL, Settings
 from lidaraudit.checks.survey import Scanned, Survey
-from lidaraudit.checks.wording import counted
 from lidaraudit.dataset.files import SPLITS
 from lidaraudit.results.scan import FileSummary, Kind, SplitSummary
+from lidaraudit.spelling import counted
 
 
 def summarise_file(file: Scanned[Facts], kind: Kind) -> FileSummary:

@@ -8,7 +8,8 @@ from lidaraudit.checks.facts import FEWEST_POINTS, Part
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs, positive
 from lidaraudit.checks.survey import Tile
-from lidaraudit.checks.wording import counted, island_problem, others, within
+from lidaraudit.checks.wording import island_problem, others, within
+from lidaraudit.spelling import counted
 
 _POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
 

@@ -6,7 +6,7 @@ from lidaraudit.checks.facts import FEWEST_POINTS
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Survey, Tile, commonest
-from lidaraudit.checks.wording import counted
+from lidaraudit.spelling import counted
 
 _DIMENSION_NAMES = {"rgb": "colour", "intensity": "intensity"}
 

@@ -6,10 +6,7 @@ from lidaraudit.checks.facts import Islands, Part
 from lidaraudit.checks.registry import Problem
 from lidaraudit.checks.settings import Crop
 from lidaraudit.results.replay import Point
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+from lidaraudit.spelling import counted
 
 
 def at(point: Point) -> str:

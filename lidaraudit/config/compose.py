@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 from lidaraudit.config.documents import MAX_NODES, Document, read_document
 from lidaraudit.config.training import SWITCHES, WHOLE_CONFIG
 from lidaraudit.errors import AuditError
+from lidaraudit.spelling import did_you_mean
 
 MAX_INCLUDES = 500
 MAX_OVERRIDE_LENGTH = 10_000
@@ -106,8 +106,7 @@ def _compose_folder(folder: Path, overrides: list[Override]) -> dict[Any, Any]:
     except MissingConfigException as error:
         missing = str(error.missing_cfg_file)
         files = [file.relative_to(folder).with_suffix("").as_posix() for file in folder.rglob("*.yaml")]
-        hint = "".join(f" The nearest is {name}." for name in get_close_matches(missing, files, n=1))
-        raise AuditError(f"{folder} has no config file {missing}.{hint}") from error
+        raise AuditError(f"{folder} has no config file {missing}.{did_you_mean(missing, files)}") from error
     parts = []
     for default in defaults.defaults:
         content = source.document(str(default.config_path)).content
@@ -135,8 +134,7 @@ def _similar_key(tree: DictConfig, key: str) -> str:
     siblings = OmegaConf.select(tree, section)
     if not isinstance(siblings, DictConfig) or name in siblings:
         return ""
-    matches = get_close_matches(name, [str(sibling) for sibling in siblings], n=1)
-    return f"The nearest key is {matches[0]}" if matches else ""
+    return did_you_mean(name, map(str, siblings)).strip()
 
 
 class _Folder(FileConfigSource):
@@ -203,4 +201,4 @@ def _explain(error: BaseException) -> str:
     """Hydra's or OmegaConf's message on one line, without the search path, links and internals that end it."""
     message = re.split(r"Config search path:|See https://|\n +full_key:", str(error))[0].replace(_HIDDEN, _OPEN)
     lines = [line.strip().rstrip(".") for line in message.replace("\n\t", " ").splitlines() if line.strip()]
-    return f"{'. '.join(lines) or 'Hydra cannot compose it'}."
+    return f"{'. '.join(lines) or 'Hydra cannot compose it'}.".replace("?.", "?")

@@ -3,14 +3,13 @@
 A setting that is absent takes the default of the code that uses it.
 """
 
-import difflib
 import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypedDict, cast, get_args, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args, get_type_hints
 
 from lidaraudit.config.values import (
     choice,
@@ -28,13 +27,14 @@ from lidaraudit.config.values import (
 )
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Severity
-from lidaraudit.replay.options import Batching
+from lidaraudit.spelling import unknown_name
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+Batching = Literal["shuffle", "sequential", "bucket"]
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 
@@ -118,12 +118,6 @@ class FileSettings(GateSettings, total=False):
 class SettingsFile:
     path: Path
     values: Mapping[str, Any]
-
-
-def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(sorted(known))}."
-    return f"There is no {kind} called {name}. {hint}"
 
 
 def read_values(given: Mapping[str, Any], schema: type) -> dict[str, Any]:

@@ -19,11 +19,8 @@ FEATURE_LISTS = (
     "post_cnn_point_hf",
     "partition_hf",
     "segment_hf",
-    "segment_base_hf",
     "segment_mean_hf",
     "segment_std_hf",
-    "edge_hf",
-    "v_edge_hf",
 )
 LOAD_KEYS = ("point_load_keys", "segment_load_keys")
 
@@ -84,11 +81,8 @@ class TrainingConfig:
     post_cnn_point_hf: tuple[str, ...] = ()
     partition_hf: tuple[str, ...] = ()
     segment_hf: tuple[str, ...] = ()
-    segment_base_hf: tuple[str, ...] = ()
     segment_mean_hf: tuple[str, ...] = ()
     segment_std_hf: tuple[str, ...] = ()
-    edge_hf: tuple[str, ...] = ()
-    v_edge_hf: tuple[str, ...] = ()
     point_load_keys: tuple[str, ...] | None = None
     """None when SPT loads every key."""
     segment_load_keys: tuple[str, ...] | None = None

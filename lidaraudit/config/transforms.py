@@ -1,12 +1,12 @@
 """Match a step of a config with the transform that SPT would build from it."""
 
 from collections.abc import Collection
-from difflib import get_close_matches
 from typing import Any
 
 from lidaraudit.config.signatures import PASSED_ON, REQUIRED, SIGNATURES, TORCH_GEOMETRIC
 from lidaraudit.config.training import Step
 from lidaraudit.errors import AuditError
+from lidaraudit.spelling import did_you_mean
 
 # People write a million as 1e6, which YAML reads as a float.
 _COUNTS = frozenset(
@@ -32,7 +32,7 @@ def bind(step: Step, generation: int, harmless: Collection[str] = ()) -> Step | 
         if step.name in TORCH_GEOMETRIC:
             return step
         raise UnknownTransformError(
-            f"SPT {generation} has no transform {step.name}.{_nearest(step.name, SIGNATURES[generation])}"
+            f"SPT {generation} has no transform {step.name}.{did_you_mean(step.name, SIGNATURES[generation])}"
             f"{_declare(step.name)}"
         )
 
@@ -40,7 +40,7 @@ def bind(step: Step, generation: int, harmless: Collection[str] = ()) -> Step | 
     for name in step.params:
         if name not in known and name not in harmless and f"{step.name}.{name}" not in harmless:
             raise UnknownTransformError(
-                f"{step.name} has no parameter {name} in SPT {generation}.{_nearest(name, known)}"
+                f"{step.name} has no parameter {name} in SPT {generation}.{did_you_mean(name, known)}"
                 f"{_declare(f'{step.name}.{name}')}"
             )
     if len(step.lparams) > len(signature):
@@ -62,12 +62,6 @@ def whole(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [whole(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _nearest(name: str, known: Collection[str]) -> str:
-    spellings = {candidate.lower(): candidate for candidate in known}
-    matches = get_close_matches(name.lower(), spellings, n=1)
-    return f" Did you mean {spellings[matches[0]]}?" if matches else ""
 
 
 def _declare(name: str) -> str:

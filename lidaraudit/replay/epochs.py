@@ -9,8 +9,9 @@ from torch import Tensor
 from lidaraudit.chain import draws
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import arange
+from lidaraudit.config.settings import Batching
 from lidaraudit.config.training import STAGES, TrainingConfig
-from lidaraudit.replay.options import Batching, ReplayOptions
+from lidaraudit.replay.options import ReplayOptions
 
 _CLOUD_ORDER, _BATCH_ORDER = -2, -3  # beside the batches, which branch from their epoch as 0, 1, 2...
 _MOST_PLACES = 1 << 18  # clouds in the batches of one block, whose planning is outside the workspace

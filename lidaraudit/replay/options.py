@@ -3,14 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, get_args
 
+from lidaraudit.config.settings import Batching
 from lidaraudit.errors import AuditError
 
 if TYPE_CHECKING:
     from lidaraudit.cluster.connection import Cluster
-
-Batching = Literal["shuffle", "sequential", "bucket"]
 
 MAX_EPOCHS = 1_000_000_000
 

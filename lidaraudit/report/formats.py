@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from lidaraudit.config.settings import PathLike, unknown_name
+from lidaraudit.config.settings import PathLike
 from lidaraudit.errors import AuditError
 from lidaraudit.report.compose import Report, compose
 from lidaraudit.report.github import as_annotations
@@ -11,6 +11,7 @@ from lidaraudit.report.json_report import as_json
 from lidaraudit.report.junit import as_junit
 from lidaraudit.report.text import Terminal
 from lidaraudit.results.audit import Audit
+from lidaraudit.spelling import unknown_name
 from lidaraudit.storage import write_whole
 
 _HTML_SIGNATURE = b'<meta name="generator" content="lidaraudit">'

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from lidaraudit.spelling import counted, plural
+
 # Controls, line separators, text-direction overrides, undecodable bytes, and what XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _UNDECODABLE = re.compile(r"[\ud800-\udfff]")
@@ -43,14 +45,6 @@ def _quote(word: str | Path) -> str:
     plain = re.compile(rb"[\w./ -]")
     raw = text.encode(errors="surrogateescape")
     return "$'" + "".join(chr(byte) if plain.match(bytes([byte])) else f"\\x{byte:02x}" for byte in raw) + "'"
-
-
-def plural(noun: str) -> str:
-    return noun + ("es" if noun.endswith(("tch", "sh")) else "s")
-
-
-def counted(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun if amount == 1 else plural(noun)}"
 
 
 def rounded(value: float) -> str:

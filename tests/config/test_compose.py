@@ -72,7 +72,7 @@ def test_an_experiment_and_overrides(saved):
 @pytest.mark.parametrize(
     ("changes", "overrides", "message"),
     [
-        ({}, ["experiment=big/rnu"], "no config file experiment/big/rnu.*nearest is experiment/big/run"),
+        ({}, ["experiment=big/rnu"], "no config file experiment/big/rnu.*Did you mean experiment/big/run"),
         ({}, ["datamodule.crop=1"], "Could not override 'datamodule.crop'"),
         ({}, ["datamodule=base"], "datamodule.crops is not set"),
         ({"datamodule/base.yaml": "a: ["}, [], "base.yaml, line 1"),

@@ -17,9 +17,10 @@ from lidaraudit.report.html.charts import dataset_charts
 from lidaraudit.report.html.footprints import footprint_maps
 from lidaraudit.report.parts.failures import consequence, fault, origin, step_table
 from lidaraudit.report.parts.reproduction import case_fields
-from lidaraudit.report.words import counted, printable, shell
+from lidaraudit.report.words import printable, shell
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case, StepCounts
+from lidaraudit.spelling import counted
 
 # A case folder may come from elsewhere; ours are a few hundred kilobytes.
 MAX_PICTURE_BYTES = 8_000_000

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from lidaraudit.report.document import Bullets, Entry, Line, Part, Section
-from lidaraudit.report.words import counted, joined
+from lidaraudit.report.words import joined
 from lidaraudit.results.audit import Audit
+from lidaraudit.spelling import counted
 
 STALE_SHOWN = 5
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from lidaraudit.findings import Finding
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section
-from lidaraudit.report.words import counted, joined, sentence
+from lidaraudit.report.words import joined, sentence
 from lidaraudit.results.audit import Audit
+from lidaraudit.spelling import counted
 
 SHOWN_PER_CHECK = 3
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section, Table
 from lidaraudit.report.parts.risk import with_interval
-from lidaraudit.report.words import counted, joined, percent
+from lidaraudit.report.words import joined, percent
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import FixResult
+from lidaraudit.spelling import counted
 
 SHOWN = 12
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from lidaraudit.report.document import Command, Entry, Line, Part, Section, Table
-from lidaraudit.report.words import counted
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import Piece
+from lidaraudit.spelling import counted
 
 SHOWN = 12
 

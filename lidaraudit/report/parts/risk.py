@@ -8,9 +8,10 @@ from typing import Any
 from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Note, Part, Section, Table, Tone
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, fault, origin
-from lidaraudit.report.words import counted, how_often, percent, place, rounded
+from lidaraudit.report.words import how_often, percent, place, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.risk import Chance, Remedy, RiskResult, Verdict
+from lidaraudit.spelling import counted
 
 CLOUDS_SHOWN = 5
 CAUSES_SHOWN = 3

@@ -2,9 +2,10 @@
 
 from lidaraudit.report.document import Fields, Part, Section, Table
 from lidaraudit.report.parts.failures import SPLIT_NAMES
-from lidaraudit.report.words import counted, joined
+from lidaraudit.report.words import joined
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import BatchSizes, Spread
+from lidaraudit.spelling import counted
 
 
 def describe(audit: Audit) -> Part:
