@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
@@ -34,9 +34,8 @@ def draft_beside(target: Path, *, inside: bool = False) -> Iterator[Path]:
     except OSError as error:
         raise AuditError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        elif draft.exists():
+        shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
             draft.unlink()
 
 

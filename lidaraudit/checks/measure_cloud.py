@@ -50,9 +50,7 @@ def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
     widths = {number: width for number in cloud.levels if (width := _label_width(cloud, number)) is not None}
     lowest = min(cloud.levels)
     first = 1 if 1 in cloud.levels else lowest
-    offset = cloud.array(0, "pos_offset")
-    placed = offset is not None and offset.size == 3
-    offset = cloud.offset if placed else np.zeros(3)
+    placed, offset = cloud.is_placed, cloud.offset
     facts = CloudFacts(
         outline=outline(cloud),
         nodes=cloud.counts,

@@ -1,7 +1,7 @@
 """Get the facts of every file, from the cache or from a worker."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from lidaraudit.checks.facts import Facts, Unreadable
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.settings import Probe, Settings
 from lidaraudit.cluster.files import run_file_tasks
-from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.errors import UnreadableError, blaming_the_file
 from lidaraudit.results.scan import Kind
 
 PATIENCE = 60.0  # seconds for any file
@@ -70,31 +70,20 @@ def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading
     if task.kind == "tile":
         from lidaraudit.checks.measure_tile import measure_tile
 
-        with _blaming_the_file():
+        with blaming_the_file():
             facts = measure_tile(task.path, probe)
     else:
         from lidaraudit.checks.measure_cloud import measure_cloud
         from lidaraudit.formats.hdf5 import read_cloud
 
-        with _blaming_the_file():
+        with blaming_the_file():
             cloud = read_cloud(task.path)
             facts = measure_cloud(cloud, probe)
         try:
-            with _blaming_the_file():
+            with blaming_the_file():
                 extra = hook(cloud) if hook else None
         except UnreadableError as error:
             extra = error
     if stamp(task.path) != before:
         raise UnreadableError("it changed while it was being read")
     return Reading(facts, before, extra)
-
-
-@contextmanager
-def _blaming_the_file() -> Iterator[None]:
-    """Content that nobody foresaw must not end the run, and must not pass."""
-    try:
-        yield
-    except (UnreadableError, AuditError, MemoryError, ImportError):
-        raise
-    except Exception as error:
-        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error

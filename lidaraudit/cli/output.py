@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from typing import TYPE_CHECKING, TextIO
 
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, is_out_of_memory
 from lidaraudit.report.words import inert, printable
 from lidaraudit.results.audit import Audit
 
@@ -47,8 +47,8 @@ def complain(error: BaseException, command: str = "") -> Audit:
     """Say in one line on standard error why the job was not done."""
     if isinstance(error, AuditError):
         message = str(error)
-    elif isinstance(error, MemoryError):
-        message = "Out of memory. Try fewer --workers, or a smaller --memory."
+    elif is_out_of_memory(error):
+        message = "Out of memory. Try fewer --workers, a smaller --memory, or a higher `ulimit -v`."
     else:
         message = f"Internal error, a bug in lidaraudit: {error!r}. Set LIDARAUDIT_DEBUG=1 for the traceback."
     if os.environ.get("LIDARAUDIT_DEBUG"):

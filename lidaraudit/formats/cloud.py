@@ -102,10 +102,15 @@ class Cloud:
         return max(self.levels)
 
     @property
-    def offset(self) -> np.ndarray:
-        """What to add to positions to get world coordinates."""
+    def is_placed(self) -> bool:
+        """Whether it says where in the world it lies."""
         offset = self.array(0, "pos_offset")
-        return np.zeros(3) if offset is None else offset.astype(np.float64).ravel()[:3]
+        return offset is not None and offset.size >= 3 and bool(np.isfinite(offset).all())
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What to add to positions to get world coordinates. A batch stores one for each cloud: this is the first."""
+        return np.array(self.array(0, "pos_offset"), np.float64).ravel()[:3] if self.is_placed else np.zeros(3)
 
     def array(self, level: int, key: str) -> np.ndarray | None:
         """A key as a plain array, with histograms made dense. None when it is absent."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.errors import UnreadableError
+from lidaraudit.errors import UnreadableError, blaming_the_file
 from lidaraudit.formats.cloud import Cloud, Layout, pointers_for
 from lidaraudit.formats.faults import edge_faults, hierarchy_faults
 from lidaraudit.formats.hdf5 import read_cloud
@@ -63,7 +63,8 @@ class Flaw:
 
 
 def read_skeleton(path: Path, needs: Needs) -> Skeleton | Flaw:
-    return skeleton_of(read_bones(path, needs), needs)
+    with blaming_the_file():
+        return skeleton_of(read_bones(path, needs), needs)
 
 
 def read_bones(path: Path, needs: Needs) -> Cloud:

@@ -1,5 +1,6 @@
 """A case folder's `case.json` and source clouds. Every later release must still open what this one writes."""
 
+import glob
 import hashlib
 import json
 import os
@@ -93,7 +94,9 @@ class CaseFolders:
         return replace(case, folder=folder)
 
     def _twin(self, data: dict[str, Any]) -> Path | None:
-        for folder in sorted(self._out.glob("case-*")):
+        # `Path.glob` raises on a folder that cannot be entered, which is for the write to report.
+        for name in sorted(glob.glob("case-*", root_dir=self._out)):  # noqa: PTH207
+            folder = self._out / name
             try:
                 saved = open_case(folder)
                 same = all(saved.data.get(key) == value for key, value in data.items())

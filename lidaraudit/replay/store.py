@@ -59,6 +59,7 @@ class SkeletonStore:
         self._home = cache_folder() / "skeletons"
         self._pack: Pack | None = None
         self._writer: PackWriter | None = None
+        self._write_error: OSError | None = None
         self._cleanup = ExitStack()
 
     def __enter__(self) -> SkeletonStore:
@@ -78,8 +79,13 @@ class SkeletonStore:
         if self._options.cache or self._options.cluster:  # its workers do not share our temporary folder
             with suppress(OSError):  # a home that cannot be written only costs the cache
                 self._home.mkdir(parents=True, exist_ok=True)
-                return tempfile.TemporaryDirectory(prefix="lidaraudit-draft-", dir=self._home, ignore_cleanup_errors=True)
-        return tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True)
+                return tempfile.TemporaryDirectory(
+                    prefix="lidaraudit-draft-", dir=self._home, ignore_cleanup_errors=True
+                )
+        try:
+            return tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True)
+        except OSError as error:
+            raise AuditError(f"Cannot make a temporary folder: {error.strerror}. Set TMPDIR elsewhere.") from error
 
     @property
     def hook(self) -> tuple[Callable[[Cloud], Skeleton | Flaw], Callable[[Path, Skeleton | Flaw], None]] | None:
@@ -97,15 +103,19 @@ class SkeletonStore:
             self.flaws[path] = skeleton
             return
         try:
-            self._writer.add(key_of(path), skeleton)
-        except OSError as error:
-            raise self._cannot_write(error) from error
+            if not self._write_error:
+                self._writer.add(key_of(path), skeleton)
+        except OSError as error:  # `load` reports it, so that a scan which hands in skeletons can finish
+            self._write_error = error
+
+    def _check_written(self) -> None:
+        if self._write_error:
+            raise self._cannot_write(self._write_error)
 
     def _cannot_write(self, error: OSError) -> AuditError:
         where = self._writer.folder.parent if self._writer else self._home
-        return AuditError(
-            f"Cannot write skeletons under {where}: {error.strerror}. Set LIDARAUDIT_CACHE_DIR elsewhere."
-        )
+        variable = "LIDARAUDIT_CACHE_DIR" if where.absolute() == self._home.absolute() else "TMPDIR"
+        return AuditError(f"Cannot write skeletons under {where}: {error.strerror}. Set {variable} elsewhere.")
 
     def changed(self, path: Path) -> bool:
         return _stamp(path) != self._stamps[path]
@@ -115,12 +125,14 @@ class SkeletonStore:
         if self._pack:
             return self._pack
         assert self._writer is not None
+        self._check_written()
         missing = [path for path in self._paths if key_of(path) not in self._writer.entries and path not in self.flaws]
         read = partial(read_skeleton, needs=self._needs)
         results = run_file_tasks(read, missing, Path, self._options.cluster, workers=self._options.workers)
         with closing(results):
             for done, (path, skeleton) in enumerate(results, 1):
                 self._take(path, skeleton)
+                self._check_written()
                 progress("Reading clouds", done, len(missing))
         try:
             self._writer.finish()

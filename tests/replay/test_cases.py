@@ -102,9 +102,10 @@ def test_two_runs_can_share_a_folder():
     assert [api.reproduce(case.folder).reproduction.steps for case in cases] == [case.steps for case in cases]
 
 
-def test_a_case_that_cannot_be_saved_is_still_reported():
+@pytest.mark.parametrize("out", ["out", "x" * 300], ids=["a file", "too long a name"])
+def test_a_case_that_cannot_be_saved_is_still_reported(out):
     Path("out").write_text("a file")
-    result = replayed(clouds("spt2.0", "lake"), stock_chain(r=1), out="out", max_cases=1)
+    result = replayed(clouds("spt2.0", "lake"), stock_chain(r=1), out=out, max_cases=1)
     assert result.failures == 10
     assert any("was not saved" in sentence for sentence in result.not_checked)
 
