@@ -1,6 +1,7 @@
 """`fix` on the reported dataset, and `retile` on one very large tile."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.common import LIDARAUDIT, ROOT, SYNTHETIC, Figure, best_of, meas
 
 CONFIG = ROOT / "sample_data" / "config.yaml"
 REPORTED = ("town_a", "town_b", "birds", "sliver", "lake")
+EPOCHS = 100_000
 POINTS, STRIP = 70_000_000, 1_000_000
 
 
@@ -25,8 +27,12 @@ def _fix(folder: Path, layout: str) -> Figure:
     clouds = [SYNTHETIC / layout / f"{name}.h5" for name in REPORTED]
     usage = measure([*LIDARAUDIT, "fix", *clouds, "--config", CONFIG, "--out", layout, "--format", "json"], folder)
     report = json.loads(usage.output)
-    kept, risk = report["fix"]["kept_share"], report["risk"]["per_epoch"]
-    value = f"{usage.seconds:.0f} s; keeps {kept:.1%}, and leaves {risk:.1g} crashes an epoch"
+    kept, risk = report["fix"]["kept_share"], report["risk"]
+    crashes, silent = risk["per_epoch"], risk["silent_per_epoch"]
+    value = (
+        f"{usage.seconds:.0f} s; keeps {kept:.1%}; leaves {crashes:.1g} crashes and {silent:.1g} silent batches an "
+        f"epoch, so {math.exp(-(crashes + silent) * EPOCHS):.0%} of replays pass {EPOCHS:,} epochs"
+    )
     return Figure(f"fix of the reported dataset, {layout}", value, "keeps at least 98%")
 
 
