@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from lidaraudit.cli.interrupts import sparing_imports
+from lidaraudit.cli.interrupts import clean_interrupts
 from lidaraudit.cli.output import complain, terminal, write
 from lidaraudit.cli.progress import show_progress
 from lidaraudit.errors import AuditError
@@ -36,7 +36,7 @@ def reports(work: Callable[..., Audit]) -> Callable[..., Status]:
         name, page = work.__name__, None
         try:
             page = None if html is None else _claim_page(Path(html))
-            with sparing_imports(), show_progress() as progress:
+            with clean_interrupts(), show_progress() as progress:
                 audit = work(progress, **flags)
             if audit.error:
                 complain(AuditError(audit.error))

@@ -62,15 +62,18 @@ import signal, time
 from lidaraudit import api
 
 def reproduce(*arguments, **keywords):
-    import fragile
-    time.sleep(60)
+    try:
+        import fragile
+        time.sleep(60)
+    except KeyboardInterrupt:
+        raise AttributeError("a library failed while it unwound")
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 api.reproduce = reproduce
 """
 
 
-def test_ctrl_c_lets_an_import_finish():
+def test_ctrl_c_lets_an_import_finish_and_is_never_read_as_an_error():
     Path("fragile.py").write_text("import signal; signal.raise_signal(signal.SIGINT); open('loaded', 'w').close()")
     assert spawn("reproduce", "case", prelude=INTERRUPTED_IMPORT).status == 130
     assert Path("loaded").exists()
