@@ -87,7 +87,11 @@ def _figures(risk: RiskResult) -> Iterator[tuple[str, str]]:
 
 
 def _sources(risk: RiskResult) -> Iterator[Block]:
-    rows = [[str(each.path), percent(each.share), f"{len(each.centres):,}"] for each in risk.clouds[:CLOUDS_SHOWN]]
+    # Clouds with a small share are not searched, so 0 would claim too much.
+    rows = [
+        [str(each.path), percent(each.share), f"{len(each.centres):,}" if each.centres else "none mapped"]
+        for each in risk.clouds[:CLOUDS_SHOWN]
+    ]
     title = "Cloud" if len(risk.clouds) <= CLOUDS_SHOWN else f"Worst of {counted(len(risk.clouds), 'cloud')}"
     yield Table([title, "Share", "Dangerous centres"], rows)
     for cause in risk.causes[:CAUSES_SHOWN]:
