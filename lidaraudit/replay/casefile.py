@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count
@@ -36,9 +37,18 @@ class SavedCase:
         return [path for path, saved in zip(self.files, self.checksums, strict=True) if checksum(path) != saved]
 
 
+def _regular_size(path: Path) -> int:
+    """Reading a pipe or a device might never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise AuditError(f"Cannot read {path}: it is not a regular file.")
+    return status.st_size
+
+
 def checksum(path: Path) -> str:
     digest = hashlib.sha256()
     try:
+        _regular_size(path)
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):
                 digest.update(chunk)
@@ -132,7 +142,7 @@ def open_case(path: Path) -> SavedCase:
     folder = path.parent if path.name == CASE_FILE else path
     file = folder / CASE_FILE
     try:
-        if file.stat().st_size > MAX_BYTES:
+        if _regular_size(file) > MAX_BYTES:
             raise AuditError(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB.")
         data = json.loads(file.read_bytes())
         if data["format"] != FORMAT:

@@ -125,6 +125,14 @@ def test_a_damaged_case_is_an_error_that_names_the_file(case, name, damage):
         api.reproduce(case)
 
 
+@pytest.mark.parametrize("name", ["case.json", "clouds/0-lake.h5"])
+def test_a_pipe_in_a_case_is_refused_and_not_waited_for(case, name):
+    (case / name).unlink()
+    os.mkfifo(case / name)
+    with pytest.raises(AuditError, match=f"{name}: it is not a regular file"):
+        api.reproduce(case)
+
+
 def test_any_wrong_value_in_a_case_gives_a_verdict_or_a_clear_error(case):
     data, answers = json.loads((case / "case.json").read_text()), set()
     wrong = [None, -1, 1e400, "x", [[]], {"file": "../../x"}, [{"file": "/etc/hostname", "path": "a", "sha256": ""}]]
