@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch>=2.2
 PYTHON_3_10 ?= python3.10
 PYTHON_3_8 ?= python3.8
-SPT_PACKAGES := torch==2.2.0 pytorch-lightning==2.2.5
+SPT_PACKAGES := torch==2.2.0 pytorch-lightning==2.2.5 'setuptools<80'
 BIN := .venv/bin
 SAMPLE := sample_data --config sample_data/config.yaml
 
@@ -26,15 +26,17 @@ test: install
 	$(BIN)/pytest
 
 # The versions that SPT installs, which lidaraudit must work beside without upgrading them.
-test-oldest:
-	$(PYTHON_3_10) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet $(SPT_PACKAGES) torch_geometric==2.3.0 numpy==1.26.4 '.[dev]'
+# These two use uv, since an old pip takes too long to resolve them.
+test-oldest: install
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_3_10) .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest $(SPT_PACKAGES) torch_geometric==2.3.0 numpy==1.26.4 \
+		hypothesis pytest --editable .
 	.venv-oldest/bin/pytest tests/chain tests/replay
 
 # The guard alone, with no lidaraudit installed.
-test-guard:
-	$(PYTHON_3_8) -m venv .venv-guard
-	.venv-guard/bin/pip install --quiet $(SPT_PACKAGES) 'numpy<2' numba h5py hydra-core pytest
+test-guard: install
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_3_8) .venv-guard
+	$(BIN)/uv pip install --quiet --python .venv-guard $(SPT_PACKAGES) 'numpy<2' numba h5py hydra-core pytest
 	.venv-guard/bin/python -m pytest --noconftest tests/guard
 
 lint: install

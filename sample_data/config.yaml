@@ -1,4 +1,4 @@
-# An SPT 2 config, cut down to what lidaraudit reads. Training with it crashes about once in 300 epochs.
+# An SPT 2 config, cut down to what lidaraudit reads. Training with it crashes once in a few hundred epochs.
 trainer:
   max_epochs: 800
 
