@@ -7,7 +7,7 @@ from contextlib import contextmanager
 # Only Python itself raises MemoryError. These are the words of torch, C++, the threads and the library loader.
 _NO_MEMORY = (
     "DefaultCPUAllocator",
-    "CUDA out of memory",
+    "OutOfMemoryError",
     "bad_alloc",
     "can't start new thread",
     "failed to map segment",
@@ -29,7 +29,8 @@ class UnreadableError(Exception):
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         return True
-    return any(words in str(error) for words in _NO_MEMORY)
+    worded = any(words in f"{type(error).__name__}: {error}" for words in _NO_MEMORY)
+    return worded or (error.__cause__ is not None and is_out_of_memory(error.__cause__))  # scipy rewords it
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.trace import Trace
 from lidaraudit.chain.transforms import EDGE_FEATURES
 from lidaraudit.chain.values.batch import Coin, Place, RealBatch, load_levels
-from lidaraudit.chain.values.run import BATCHING, Breakage, is_out_of_memory, run_chain, worded
+from lidaraudit.chain.values.run import BATCHING, Breakage, run_chain, worded
 from lidaraudit.checks.wording import place_of
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.errors import AuditError, UnreadableError, is_out_of_memory
 from lidaraudit.findings import Finding
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.hdf5 import read_cloud

@@ -37,8 +37,9 @@ def replay_dataset(
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))
         with ThreadPoolExecutor(1) as importer:  # torch_geometric takes a second or more, while workers read clouds
-            importer.submit(importlib.import_module, "torch_geometric")
+            loading = importer.submit(importlib.import_module, "torch_geometric")
             stages = prepare_stages(store, config, options, progress)
+            loading.result()  # a second try would meet a half-loaded package, and hide the cause
         if stages.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(stages.device)
         runs = {

@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass
 
-import torch
-
 from lidaraudit.chain.params import Params
 from lidaraudit.chain.trace import Trace, selecting_steps
 from lidaraudit.chain.values import colour, geometry, graph, instances, keys, noise, quantize  # noqa: F401
 from lidaraudit.chain.values.batch import STEPS, RealBatch, StepError
 from lidaraudit.chain.values.inspection import Damage, Inspector
+from lidaraudit.errors import is_out_of_memory
 from lidaraudit.results.replay import Failure
 
 BATCHING = "batching"
@@ -23,10 +22,6 @@ class Breakage:
     """The places in the batch of the clouds to blame, where that can be told."""
     missing_at: int | None = None
     """The step that did not find `failure.key`."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def run_chain(batch: RealBatch, trace: Trace) -> Breakage | None:
