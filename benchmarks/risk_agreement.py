@@ -1,4 +1,4 @@
-"""The forecast beside a long plain replay. It takes several minutes."""
+"""The forecast beside a long plain replay."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,6 +1,7 @@
 """A dataset of the size that was reported to crash: 1,400 clouds for 800 epochs. It needs 6 GB of scratch space."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,3 +30,7 @@ def run(folder: Path) -> Iterator[Figure]:
     yield Figure("  again, from the cache", f"{replay(many, 800).seconds:,.0f} s")
     for name, other in (("140 clouds", replay(few, 800)), ("80 epochs", replay(many, 80, "--no-cache"))):
         yield Figure(f"  against {name}", f"{first.seconds / other.seconds:.1f} times as long", "at most 12")
+    shutil.rmtree(folder / "cache")
+    gate = measure([*LIDARAUDIT, "gate", many, "--config", config, "--html", "report.html"], folder)
+    assert gate.output.startswith("PASS")
+    yield Figure("gate --html over the 1,400", f"{gate.seconds:,.0f} s, {gate.peak_bytes / 1e9:.2f} GB")
