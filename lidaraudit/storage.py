@@ -1,4 +1,4 @@
-"""Output that appears whole or not at all, and the folder for caches."""
+"""Output that appears whole or not at all, and what the caches share."""
 
 import hashlib
 import os
@@ -9,6 +9,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
+
+Stamp = tuple[int, ...]
+
+
+def stamp(path: Path) -> Stamp:
+    """What changes when a file does, even if its modification time is put back. Empty when it is gone."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def cache_folder() -> Path:

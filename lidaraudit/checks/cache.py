@@ -16,24 +16,13 @@ from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.checks.settings import Probe
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.crs import Crs, Unit
-from lidaraudit.storage import cache_folder, draft_beside, source_checksum
-
-Stamp = tuple[int, ...]
+from lidaraudit.storage import Stamp, cache_folder, draft_beside, source_checksum
 
 _ALLOWED = {
     (kind.__module__, kind.__name__): kind
     for kind in (*vars(facts).values(), Crs, Unit)
     if isinstance(kind, type) and is_dataclass(kind)
 }
-
-
-def stamp(path: Path) -> Stamp:
-    """What changes when a file does, even if its modification time is put back. Empty when it is gone."""
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 class _FactsOnly(pickle.Unpickler):

@@ -7,13 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lidaraudit.checks.cache import FactsCache, Stamp, stamp
+from lidaraudit.checks.cache import FactsCache
 from lidaraudit.checks.facts import Facts, Unreadable
 from lidaraudit.checks.options import CloudHook
 from lidaraudit.checks.settings import Probe, Settings
 from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.errors import UnreadableError, blaming_the_file
 from lidaraudit.results.scan import Kind
+from lidaraudit.storage import Stamp, stamp
 
 PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that

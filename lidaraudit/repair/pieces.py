@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.checks.cache import stamp
 from lidaraudit.checks.geometry.cells import TooScatteredError
 from lidaraudit.checks.geometry.points import Store
 from lidaraudit.checks.measure_tile import in_degrees, points_of
@@ -16,6 +15,7 @@ from lidaraudit.formats.las import Tile, basic_fields, open_tile
 from lidaraudit.formats.las_writer import PieceWriter, Template
 from lidaraudit.repair.cuts import Fork, Limits, Plan, route
 from lidaraudit.results.repair import Rejection
+from lidaraudit.storage import stamp
 
 MAX_PIECES = 100_000  # of one tile
 _BATCH_BYTES = 16 << 20

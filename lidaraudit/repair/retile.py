@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from lidaraudit.checks.cache import stamp
 from lidaraudit.dataset.files import Dataset
 from lidaraudit.dataset.layout import absolute, tile_place
 from lidaraudit.errors import UnreadableError
@@ -20,6 +19,7 @@ from lidaraudit.repair.cuts import Limits
 from lidaraudit.repair.output import common_folder
 from lidaraudit.repair.pieces import Pieces, Task, cut_tile
 from lidaraudit.results.repair import Piece, Rejection
+from lidaraudit.storage import stamp
 from lidaraudit.workers import DEFAULT_TIMEOUT, run_tasks
 
 REJECTED = Path("rejected")

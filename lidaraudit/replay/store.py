@@ -24,7 +24,7 @@ from lidaraudit.formats.pack import Pack, PackWriter, open_pack
 from lidaraudit.formats.skeleton import Flaw, Needs, Skeleton, read_skeleton, skeleton_of
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.storage import cache_folder, source_checksum
+from lidaraudit.storage import cache_folder, source_checksum, stamp
 
 _KEPT_FOR = 14 * 24 * 3600  # seconds since a pack was last used
 _OURS = re.compile(r"[0-9a-f]{20}-[0-9a-f]{20}|lidaraudit-draft-\w+")
@@ -51,10 +51,10 @@ class SkeletonStore:
         self.flaws: dict[Path, Flaw] = {}
         self._paths = list(dict.fromkeys(file.path for files in self.stages.values() for file in files))
         self._needs, self._options = needs_of(config), options
-        self._stamps = {path: _stamp(path) for path in self._paths}
+        self._stamps = {path: stamp(path) for path in self._paths}
         # A dataset has one pack at a time: a change to any cloud replaces it.
         self._family = _digest([astuple(self._needs), sorted(map(key_of, self._paths))])
-        stamps = sorted((key_of(path), stamp) for path, stamp in self._stamps.items())
+        stamps = sorted((key_of(path), then) for path, then in self._stamps.items())
         self._name = f"{self._family}-{_digest([source_checksum('formats'), stamps])}"
         self._home = cache_folder() / "skeletons"
         self._pack: Pack | None = None
@@ -118,7 +118,7 @@ class SkeletonStore:
         return AuditError(f"Cannot write skeletons under {where}: {error.strerror}. Set {variable} elsewhere.")
 
     def changed(self, path: Path) -> bool:
-        return _stamp(path) != self._stamps[path]
+        return stamp(path) != self._stamps[path]
 
     def load(self, progress: Progress = quiet) -> Pack:
         """Read the clouds that are still missing. Those that have no skeleton are then in `flaws`."""
@@ -154,14 +154,6 @@ class SkeletonStore:
                     shutil.rmtree(old, ignore_errors=True)
             return replace(draft, folder=draft.folder.rename(self._home / self._name))
         return draft
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def _digest(values: Iterable[object]) -> str:
