@@ -15,6 +15,9 @@ from lidaraudit.chain.ragged import arange, bounds, find, paired, pick, run_sums
 from lidaraudit.chain.selection import Selections, settle, settle_each
 from lidaraudit.chain.skeletons import Ball
 
+MAX_RADIUS = 1e18
+"""It covers any cloud, and its square still fits float32."""
+
 _NO_EDGES = "AssertionError: Expected Data object to have edges for k-hop subgraph sampling"
 
 
@@ -130,7 +133,7 @@ class RadiusCrop(Crop):
         return Searches.across(batches, centres, whole_batch=batches.setting.rules.crops_across_clouds)
 
     def ball(self, batches: Batches, centres: Centres, searches: Searches) -> Ball:
-        squared = np.float32(min(self.radius, 1e18)) ** 2
+        squared = np.float32(self.radius) ** 2
         if not batches.setting.rules.includes_radius:
             squared = np.nextafter(squared, np.float32(0))
         centre = batches.skeletons.levels[centres.level].positions(pick(centres.node, searches.centre))

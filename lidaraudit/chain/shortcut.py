@@ -75,7 +75,7 @@ class Shortcut:
         if not patch.top_nodes:
             self.promising = ((top_nodes < 2 * _WIDE) | isinstance(crop, RadiusCrop)) & bool(outline.thinnings)
         elif isinstance(crop, RadiusCrop):
-            cropped = min(patch.crops, crop.draw.k) * math.pi * min(crop.radius, 1e18) ** 2
+            cropped = min(patch.crops, crop.draw.k) * math.pi * crop.radius**2
             self.promising &= self._share * skeletons.area <= cropped
 
     def unproved(self, batches: Batches) -> Tensor:

@@ -6,7 +6,7 @@ from lidaraudit.chain import actions
 from lidaraudit.chain.actions import Action, Raise
 from lidaraudit.chain.batches import Setting
 from lidaraudit.chain.centres import CentreDraw
-from lidaraudit.chain.crops import Copies, Crop, HopCrop, RadiusCrop
+from lidaraudit.chain.crops import MAX_RADIUS, Copies, Crop, HopCrop, RadiusCrop
 from lidaraudit.chain.params import Params, listed
 from lidaraudit.chain.sizes import MAX_BOUND, Quota
 from lidaraudit.chain.weights import Weights
@@ -87,7 +87,7 @@ def _radius_crop(params: Params, setting: Setting) -> Iterator[Action]:
         if (params["r"] is None and not copies) or params.number("r") <= 0:
             return Copies(draw, disjoint) if disjoint and copies else Crop(draw, disjoint)
         nearest = params.integer("k_max", 1) if "k_max" in params.step.params else None
-        return RadiusCrop(draw, disjoint, params.number("r"), nearest, params.flag("cylindrical"))
+        return RadiusCrop(draw, disjoint, min(params.number("r"), MAX_RADIUS), nearest, params.flag("cylindrical"))
 
     return _crop(params, setting, shape)
 

@@ -95,7 +95,7 @@ def _case(stages: Stages, failed: FailedBatch, blamed: Path, folders: CaseFolder
     states = states_to_failure(chain, list(stage.engine.states(trial)), failed.failure)
     radii = [action.radius for _, action in chain.actions() if isinstance(action, RadiusCrop)]
     clouds = tuple(stage.paths[cloud] for cloud in failed.clouds)
-    radius = min(radii[-1], 1e18) if radii else None
+    radius = radii[-1] if radii else None
     when = failed.split, seed, failed.epoch, failed.batch
     case = Case(None, *when, failed.failure, clouds, blamed, failed.centres, radius, step_counts(chain, states))
     if not folders:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lidaraudit.chain.batches import Batches, Centres, Trials
 from lidaraudit.chain.centres import CentreDraw
-from lidaraudit.chain.crops import RadiusCrop, Searches
+from lidaraudit.chain.crops import MAX_RADIUS, RadiusCrop, Searches
 from lidaraudit.chain.ragged import Workspace, arange, bounds, pick
 from lidaraudit.chain.skeletons import Ball
 from lidaraudit.chain.weights import Weights
@@ -28,7 +27,7 @@ _LEAST_PATCH = 0.1
 _GROWTH = 1.6
 _MARGIN = 1e-3  # of the radius, against rounding in float32
 _CELL_WORK = 20
-_WHOLE_CLOUD = RadiusCrop(CentreDraw(1, 1, Weights(), per_cloud=True), True, math.inf, nearest=None, cylindrical=True)
+_WHOLE_CLOUD = RadiusCrop(CentreDraw(1, 1, Weights(), per_cloud=True), True, MAX_RADIUS, nearest=None, cylindrical=True)
 
 _CELL = np.dtype(
     [
@@ -67,7 +66,7 @@ class Surveyor:
         self._engine, self._thinning, self._minds_cover = engine, thinning, minds_cover
         self._cropped = isinstance(thinning.crop, RadiusCrop)
         self._crop = replace(thinning.crop, disjoint=True) if isinstance(thinning.crop, RadiusCrop) else _WHOLE_CLOUD
-        self._radius = min(self._crop.radius, 1e18)
+        self._radius = self._crop.radius
         self._pacer = engine.pacer()
         self.work = 0
 

@@ -21,7 +21,7 @@ class Costs:
             self._cropped = np.minimum(nodes, _NODES_PER_SQUARED_HOP * crop.hops**2)
         elif isinstance(crop, RadiusCrop):
             areas = np.array([summary.area for summary in summaries]).clip(1e-9)
-            self._cropped = (nodes * np.minimum(np.pi * min(crop.radius, 1e18) ** 2 / areas, 1)).clip(0, crop.nearest)
+            self._cropped = (nodes * np.minimum(np.pi * crop.radius**2 / areas, 1)).clip(0, crop.nearest)
             self._across = chain.setting.rules.crops_across_clouds
         if isinstance(crop, HopCrop | RadiusCrop):
             self._whole, self._crops = nodes * bool(crop.draw.weights.kinds), crop.draw.k
