@@ -1,7 +1,7 @@
 """Which clouds make up each batch of each epoch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,6 +39,8 @@ class Schedule:
     drop_last: bool = False
     bucket_batches: int = 1
     pool_buckets: int = 1
+    only_last: bool = False
+    """Each process has one batch in an epoch, which stands for its last."""
 
     @staticmethod
     def of(split: str, sizes: Sequence[int], config: TrainingConfig, options: ReplayOptions) -> "Schedule":
@@ -47,6 +49,10 @@ class Schedule:
             return Schedule(*common)
         return Schedule(*common, options.batching, options.drop_last, options.bucket_batches, options.pool_buckets)
 
+    def last_batches_of(self, size: int) -> "Schedule":
+        """The last batches alone, as they would be if another count of clouds left `size` of them over."""
+        return replace(self, batch_size=size, batching="shuffle", only_last=True)
+
     @property
     def dealt(self) -> int:
         """Clouds per process. Torch's `DistributedSampler` repeats the first few to make them equal."""
@@ -54,6 +60,8 @@ class Schedule:
 
     @property
     def steps(self) -> int:
+        if self.only_last:
+            return 1
         return self.dealt // self.batch_size if self.drop_last else -(-self.dealt // self.batch_size)
 
     @property

@@ -87,6 +87,16 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class LastBatchRisk:
+    """The run's risk if its last batch held another number of clouds."""
+
+    size: int
+    per_run: Chance
+    cloud: Path | None
+    """The cloud with the largest share of that batch's crashes. None when no trial crashed."""
+
+
+@dataclass(frozen=True)
 class RiskResult:
     epochs: int
     max_risk: float
@@ -107,6 +117,8 @@ class RiskResult:
     training_clouds: int = 0
     batch_size: int = 0
     last_batch: int = 0
+    other_last_batch: LastBatchRisk | None = None
+    """Of the other sizes that were asked about, the first with which the run is not shown to be below the limit."""
     seed: int = 0
     crs: str | None = None
     """Of the centres' world coordinates, where raw tiles tell."""
