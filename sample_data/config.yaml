@@ -34,28 +34,39 @@ datamodule:
   max_num_nodes: 50000
   max_num_edges: 1000000
 
-  # The steps that the checks of raw tiles look at.
+  # The whole chain, since SPT names the hash folder after it.
   pre_transform:
+    - {transform: SaveNodeIndex, params: {key: sub}}
+    - {transform: DataTo, params: {device: cuda}}
     - transform: GridSampling3D
       params:
         size: ${datamodule.voxel}
-    - transform: KNN
+        hist_key: 'y'
+        hist_size: ${eval:'${datamodule.num_classes} + 1'}
+    - {transform: KNN, params: {k: 25, r_max: "${datamodule.knn_r}"}}
+    - {transform: DataTo, params: {device: cpu}}
+    - {transform: GroundElevation, params: {threshold: "${datamodule.ground_threshold}", scale: 20}}
+    - transform: PointFeatures
       params:
-        k: 25
-        r_max: ${datamodule.knn_r}
-    - transform: GroundElevation
-      params:
-        threshold: ${datamodule.ground_threshold}
-        scale: 20
+        keys: ${eval:'${datamodule.partition_hf} + ${datamodule.point_hf}'}
+        k_min: 1
+        k_min_search: 10
+    - {transform: DataTo, params: {device: cuda}}
+    - {transform: AdjacencyGraph, params: {k: 10, w: 1}}
+    - {transform: ConnectIsolated, params: {k: 1}}
+    - {transform: DataTo, params: {device: cpu}}
+    - {transform: AddKeysTo, params: {keys: "${datamodule.partition_hf}", to: x, delete_after: false}}
     - transform: CutPursuitPartition
-      params:
-        regularization: [0.1, 0.2, 0.3]
-        spatial_weight: [0.1, 0.01, 0.001]
-        cutoff: [10, 30, 100]
+      params: {regularization: [0.1, 0.2, 0.3], spatial_weight: [0.1, 0.01, 0.001], cutoff: [10, 30, 100],
+               k_adjacency: 10, iterations: 15}
+    - {transform: NAGRemoveKeys, params: {level: all, keys: x}}
+    - {transform: NAGTo, params: {device: cuda}}
+    - transform: SegmentFeatures
+      params: {n_min: 32, n_max: 128, keys: [normal, log_length, log_surface, log_volume, log_size],
+               mean_keys: [], std_keys: [], strict: false}
     - transform: RadiusHorizontalGraph
-      params:
-        k_max: 30
-        gap: ${datamodule.graph_gap}
+      params: {k_max: 30, gap: "${datamodule.graph_gap}", se_ratio: 0.3, margin: 0.5, chunk_size: [1e6, 1e5, 1e5]}
+    - {transform: NAGTo, params: {device: cpu}}
 
   on_device_train_transform:
     - transform: SampleSubNodes
