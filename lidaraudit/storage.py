@@ -19,7 +19,15 @@ def stamp(path: Path) -> Stamp:
         status = path.stat()
     except OSError:
         return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+
+
+def changed(path: Path, before: Stamp) -> bool:
+    """Whether a file was written, replaced or removed during a run.
+
+    It leaves out the ctime, which a new hard link changes too. Caches compare whole stamps: a miss only costs time.
+    """
+    return stamp(path)[:-1] != before[:-1]
 
 
 def cache_folder() -> Path:
@@ -45,9 +53,17 @@ def draft_beside(target: Path, *, inside: bool = False) -> Iterator[Path]:
     except OSError as error:
         raise AuditError(f"Cannot write {target}: {error.strerror or error}.") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with suppress(OSError):
-            draft.unlink()
+        try:
+            _remove(draft)
+        except KeyboardInterrupt:  # a large draft takes long enough to remove for a second Ctrl-C
+            _remove(draft)
+            raise
+
+
+def _remove(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    with suppress(OSError):
+        draft.unlink()
 
 
 def write_whole(target: Path, content: bytes, *, signature: bytes) -> None:
@@ -72,10 +88,22 @@ def new_folder(target: Path) -> Iterator[Path]:
         draft.mkdir()
         yield draft
         if fixed:
-            for entry in sorted(draft.iterdir(), key=Path.is_file):
-                entry.rename(real / entry.name)
+            _move_up(draft)
         else:
             draft.rename(real)
+
+
+def _move_up(draft: Path) -> None:
+    """Move every entry of `draft` to its parent, or none."""
+    entries = sorted(draft.iterdir(), key=Path.is_file)
+    try:
+        for entry in entries:
+            entry.rename(draft.parent / entry.name)
+    except BaseException:
+        for entry in entries:
+            if not os.path.lexists(entry):
+                (draft.parent / entry.name).rename(entry)
+        raise
 
 
 def require_unused(target: Path) -> None:
