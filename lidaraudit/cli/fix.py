@@ -20,8 +20,9 @@ from lidaraudit.results.audit import Audit
 def fix(progress: Progress, out: str | None, **given: Any) -> Audit:
     """Write a copy of the clouds that trains without crashing.
 
-    Prunes the dangerous superpoints from the training clouds, links all that is unchanged, and measures the risk
-    again. Exits 1 when that is still above --max-risk, and lists the clouds to exclude.
+    Prunes the dangerous superpoints from the training clouds, and measures the risk again. Exits 1 when that is
+    still above --max-risk, and lists the clouds to exclude. The copy stands alone and can be moved. Unchanged files
+    are reflinks or hard links where the disk allows.
     """
     from lidaraudit import api
 

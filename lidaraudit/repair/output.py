@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,16 @@ def check_output(out: Path, inputs: Sequence[Path], dataset: Dataset) -> None:
     if path := _input_holding(out, inputs, dataset):
         raise AuditError(f"--out {out} is inside the input {path}. Choose a folder outside it.")
     require_unused(out)
+
+
+def require_room(draft: Path, needed: int, out: Path) -> None:
+    """Refuse to start on `needed` bytes that the disk of `draft` cannot hold. `out` is only named in the error."""
+    disk = shutil.disk_usage(draft)
+    if disk.total and needed > disk.free:  # some network file systems give no sizes
+        raise AuditError(
+            f"There is not enough room for {out}: it needs {needed / 1e6:,.1f} MB, and {disk.free / 1e6:,.1f} MB is "
+            "free. Make room, or choose another --out. On the input's own disk, unchanged files usually take none."
+        )
 
 
 def free_output(name: str, inputs: Sequence[Path], dataset: Dataset) -> Path:

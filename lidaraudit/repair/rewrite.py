@@ -1,6 +1,5 @@
 """Write one repaired cloud, in a worker."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.faults import hierarchy_faults
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+from lidaraudit.repair.files import keep_attributes
 from lidaraudit.repair.prune import drop_levels, prune
 from lidaraudit.results.repair import Pruned
 
@@ -39,9 +39,7 @@ def rewrite(out: Path, task: Rewrite) -> Pruned | None:
         try:
             task.target.unlink(missing_ok=True)  # a task whose worker died is run again
             write_cloud(new, task.target)
-            # A cloud that is older than its raw tile is stale, and is no less so for being pruned.
-            old = task.source.stat()
-            os.utime(task.target, ns=(old.st_atime_ns, old.st_mtime_ns))
+            keep_attributes(task.source, task.target)
         except OSError as error:
             raise AuditError(f"Cannot write {out}: {error.strerror or error}.") from error
     return loss

@@ -1,22 +1,39 @@
-"""What goes where in the repaired copy, so that SPT finds all that it had and preprocesses nothing again."""
+"""What goes where in the repaired copy, so that SPT finds all that it had and preprocesses nothing again.
 
+Whatever the input holds is either planned or reported, since the user may delete the original.
+"""
+
+import itertools
 import os
+import stat
+from collections import deque
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lidaraudit.dataset.files import SPLITS, Dataset
 from lidaraudit.dataset.layout import UNPRUNED, absolute, cloud_place
-from lidaraudit.dataset.walk import CLOUD_SUFFIXES, walk
+from lidaraudit.dataset.walk import CLOUD_SUFFIXES, TILE_SUFFIXES
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Severity
 from lidaraudit.repair.output import common_folder
+
+RECORD = "fix.json"
+_REWRITTEN_BY_SPT = ("pre_transform.pt", "pre_filter.pt")
+_SPLIT_ORDER = (UNPRUNED, *SPLITS)  # of the splits that share a folder, the first gets the files
+_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class CloudCopy:
+class FileCopy:
     source: Path
+    size: int
+    cloud: bool
+    """A cloud of the chosen hash, which `--drop-level` changes."""
     pruned: bool
+    hard_link: bool
+    """Whether it may be one."""
 
 
 @dataclass
@@ -25,10 +42,11 @@ class Tree:
 
     home: Path = Path()
     """The new dataset."""
-    folders: list[Path] = field(default_factory=list)
-    clouds: dict[Path, CloudCopy] = field(default_factory=dict)
+    folders: dict[Path, Path] = field(default_factory=dict)
+    """With the real path of each original."""
+    files: dict[Path, FileCopy] = field(default_factory=dict)
     links: dict[Path, Path] = field(default_factory=dict)
-    copies: dict[Path, Path] = field(default_factory=dict)
+    """Symbolic links. Each is relative, and stays inside the copy."""
     findings: list[Finding] = field(default_factory=list)
     not_copied: list[str] = field(default_factory=list)
 
@@ -46,75 +64,185 @@ def is_dataset_tree(dataset: Dataset) -> bool:
 
 def plan_tree(dataset: Dataset, paths: Sequence[Path], pruned: Collection[Path]) -> Tree:
     """A dataset tree is copied whole, however little of it `paths` name."""
-    planner = _Planner({absolute(path): path for path in pruned})
     try:
+        planner = _Planner(pruned)
         if dataset.root and is_dataset_tree(dataset):
             planner.add_dataset(dataset.root, dataset.clouds[0].path, dataset.hash)
         else:
-            base = common_folder(paths)
-            for path in paths:
-                add = planner.add_folder if path.is_dir() else planner.add_file
-                add(path, absolute(path).relative_to(base))
+            planner.add_loose(paths)
     except OSError as error:
-        raise AuditError(f"Cannot list {error.filename}: {error.strerror}.") from error
+        raise AuditError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return planner.tree
 
 
 class _Planner:
-    def __init__(self, pruned: dict[Path, Path]) -> None:
-        self.tree, self._pruned = Tree(), pruned
+    """Plans real folders first and links last, so that a link can lead to the copy of what it led to.
+
+    `clouds` says that a path is where SPT reads clouds. A link there must not lead to a pruned cloud.
+    """
+
+    def __init__(self, pruned: Collection[Path]) -> None:
+        self.tree = Tree()
+        self._pruned = {absolute(path): path for path in pruned}
+        self._holds_pruned = {folder for path in self._pruned for folder in (path, *path.parents)}
+        self._pruned_files = {(status.st_dev, status.st_ino) for status in map(os.stat, pruned)}
+        self._copies: dict[Path, Path] = {}  # by real path
+        self._whole_copies: dict[Path, Path] = {}  # those where SPT reads clouds, with nothing pruned
+        self._waiting: deque[tuple[Path, Path, bool]] = deque()
 
     def add_dataset(self, root: Path, cloud: Path, hash_name: str | None) -> None:
-        tree, processed = self.tree, root / absolute(cloud).relative_to(absolute(root)).parts[0]
-        tree.home = Path(absolute(root).name)
-        new = tree.home / processed.name
-        tree.links |= {tree.home / each.name: _real(each) for each in _visible(root) if each != processed}
-        splits = []
-        for entry in _visible(processed):
-            if entry.name.lower() in SPLITS and entry.is_dir():
+        processed = root / absolute(cloud).relative_to(absolute(root)).parts[0]
+        home = self.tree.home = Path(absolute(root).name)
+        rest = [(each, home / each.name) for each in self._open(root, home) if each != processed]
+        new, splits = home / processed.name, []
+        for entry in self._open(processed, new):
+            if entry.name.lower() in _SPLIT_ORDER and os.path.isdir(entry):  # noqa: PTH112
                 splits.append(entry)
-            elif entry.is_file():  # SPT writes pre_filter.pt again in place, which must not reach the input
-                tree.copies[new / entry.name] = entry
             else:
-                tree.links[new / entry.name] = _real(entry)
-        self._add_splits(sorted(splits, key=lambda split: SPLITS.index(split.name.lower())), new, hash_name or "")
-        others = {each.name for split in splits for each in _visible(split) if each.is_dir()} - {hash_name}
-        if hash_name and others:
-            tree.not_copied.append(f"Other hash folders are not in the copy: {', '.join(sorted(others))}.")
-
-    def _add_splits(self, splits: Sequence[Path], new: Path, hash_name: str) -> None:
-        shared: dict[Path, Path] = {}  # a real folder, and its copy for the splits that link to it
-        for split in splits:
-            folder, target = split / hash_name, new / split.name / hash_name
-            if not os.path.lexists(folder):
+                rest.append((entry, new / entry.name))
+        others = set()
+        for split in sorted(splits, key=lambda split: _SPLIT_ORDER.index(split.name.lower())):
+            if not hash_name:
+                self._add_split(split, new / split.name, new / UNPRUNED)
                 continue
-            if (copy := shared.get(_real(folder))) is None:
-                self.add_folder(folder, shared.setdefault(_real(folder), target))
-                continue
-            if any(cloud.pruned and path.is_relative_to(copy) for path, cloud in self.tree.clouds.items()):
-                copy = shared[_real(folder)] = new / UNPRUNED / hash_name
-                self.add_folder(folder, copy)
-            self.tree.links[target] = Path(os.path.relpath(copy, target.parent))
+            for entry in self._open(split, new / split.name):
+                if entry.name == hash_name and os.path.isdir(entry):  # noqa: PTH112
+                    self._add_split(entry, new / split.name / hash_name, new / UNPRUNED / hash_name)
+                elif entry.name != hash_name and _is_hash_folder(entry):
+                    others.add(entry.name)
+                else:
+                    rest.append((entry, new / split.name / entry.name))
+        for source, target in rest:
+            self._add(source, target, clouds=False)
+        self._add_links()
+        if others:
+            self._note(f"Other hash folders are not in the copy: {', '.join(sorted(others))}.")
+        self._note_rest(absolute(root).parent, [root])
 
-    def add_folder(self, top: Path, target: Path) -> None:
-        """File by file, so that a cloud which SPT makes later does not land in the input."""
-        listing = walk(top)
-        self.tree.findings += listing.findings
-        self.tree.folders.append(target)
-        for folder in dict.fromkeys([top, *listing.files] if os.access(top, os.R_OK) else []):
-            for path in {*(folder / name for name in listing.files.get(folder, ())), *_visible(folder)}:
-                if not path.is_dir():
-                    self.add_file(path, target / path.relative_to(top))
+    def add_loose(self, paths: Sequence[Path]) -> None:
+        base, named = common_folder(paths), {absolute(path): path for path in paths}
+        for full, path in named.items():
+            if not any(folder in named for folder in full.parents):
+                self._add(path, full.relative_to(base), clouds=True, follow=path.is_dir())
+        self._add_links()
+        self._note_rest(base, paths)
 
-    def add_file(self, path: Path, target: Path) -> None:
-        if path.name.lower().endswith(CLOUD_SUFFIXES):
-            self.tree.clouds[target] = CloudCopy(self._pruned.get(absolute(path), path), absolute(path) in self._pruned)
+    def _add_split(self, folder: Path, target: Path, unpruned: Path) -> None:
+        """Keep SPT's links between splits. Validation and test keep every point, so theirs may lead elsewhere."""
+        real, has_pruned = _real(folder), absolute(folder) in self._holds_pruned
+        shared = real in self._copies and not has_pruned
+        if shared and real not in self._whole_copies and unpruned not in self.tree.folders:
+            self._add_folder(folder, unpruned, clouds=True)
+        if not has_pruned and real in self._whole_copies:
+            self._link(target, self._whole_copies[real])
         else:
-            self.tree.links[target] = _real(path)
+            self._add_folder(folder, target, clouds=True)
+
+    def _add(self, source: Path, target: Path, clouds: bool, *, follow: bool = False) -> None:
+        if target == Path(RECORD):  # an earlier run's, which this run's must not be written over
+            names = (Path(f"fix-{number}.json") for number in itertools.count(1))
+            target = next(name for name in names if not os.path.lexists(source.parent / name))
+        if os.path.islink(source) and not follow:  # noqa: PTH114
+            self._waiting.append((source, target, clouds))
+            return
+        try:
+            status = source.stat()
+        except OSError as error:
+            self._report_unreachable(source, error)
+            return
+        if stat.S_ISDIR(status.st_mode):
+            self._add_folder(source, target, clouds and (follow or not source.name.startswith(".")))
+        elif not stat.S_ISREG(status.st_mode):
+            self._report(source, "warning", "it is a pipe, a socket or a device")
+        elif not os.access(source, os.R_OK):
+            self._report(source, "error", "it cannot be read")
+        else:
+            self._add_file(source, target, clouds, status)
+
+    def _add_folder(self, source: Path, target: Path, clouds: bool) -> None:
+        self._remember(source, target, clouds)
+        entries = self._open(source, target)
+        is_case = target != Path() and source / "case.json" in entries  # its clouds are a record, and must not change
+        for entry in entries:
+            self._add(entry, target / entry.name, clouds and not is_case)
+
+    def _add_file(self, source: Path, target: Path, clouds: bool, status: os.stat_result) -> None:
+        if not source.is_symlink():
+            self._remember(source, target, clouds)
+        pruned = self._pruned.get(absolute(source))
+        # A hard link to a pruned cloud would change its ctime, by which `fix` tells that nobody else has changed it.
+        private = source.name in _REWRITTEN_BY_SPT or (status.st_dev, status.st_ino) in self._pruned_files
+        cloud = clouds and source.name.lower().endswith(CLOUD_SUFFIXES) and not source.name.startswith("._")
+        self.tree.files[target] = FileCopy(pruned or source, status.st_size, cloud, bool(pruned), not private)
+
+    def _add_links(self) -> None:
+        """A link stays one where the copy has what it leads to. Otherwise that takes its place."""
+        while self._waiting:
+            source, target, clouds = self._waiting.popleft()
+            real = _real(source)
+            above = {self.tree.folders[each]: each for each in target.parents if each in self.tree.folders}
+            copy = above.get(real) or (self._whole_copies if clouds else self._copies).get(real)
+            if copy and absolute(source) not in self._holds_pruned and source.name not in _REWRITTEN_BY_SPT:
+                self._link(target, copy)
+            elif any(real in folder.parents for folder in above):
+                self._report(source, "warning", f"it links to {real}, a folder that holds it")
+            else:
+                self._add(source, target, clouds, follow=True)
+
+    def _open(self, source: Path, target: Path) -> list[Path]:
+        """Plan a folder, and list what it holds."""
+        try:
+            entries = sorted(source.iterdir())
+        except OSError as error:
+            self._report(source, "error", f"the folder cannot be listed ({error.strerror})")
+            entries = []
+        self.tree.folders[target] = _real(source)
+        self._copies.setdefault(_real(source), target)
+        return entries
+
+    def _remember(self, source: Path, target: Path, clouds: bool) -> None:
+        real = _real(source)
+        self._copies.setdefault(real, target)
+        if clouds and absolute(source) not in self._holds_pruned:
+            self._whole_copies.setdefault(real, target)
+
+    def _link(self, target: Path, copy: Path) -> None:
+        self.tree.links[target] = Path(os.path.relpath(copy, target.parent))
+
+    def _report_unreachable(self, source: Path, error: OSError) -> None:
+        if not os.path.islink(source):  # noqa: PTH114
+            self._report(source, "error", f"it cannot be read ({error.strerror})")
+            return
+        # With no suffix, it may stand for a folder on a disk that is not mounted.
+        data = source.suffix.lower() in ("", *TILE_SUFFIXES, *CLOUD_SUFFIXES)
+        reason = f"its link to {source.readlink()} cannot be followed ({error.strerror})"
+        self._report(source, "error" if data else "warning", reason)
+
+    def _report(self, source: Path, severity: Severity, reason: str) -> None:
+        message, advice = f"It is not in the copy: {reason}.", "Keep the original if you need it."
+        self.tree.findings.append(Finding("unreadable-file", severity, source, message, advice=advice))
+
+    def _note_rest(self, base: Path, copied: Sequence[Path]) -> None:
+        """The output stands in for `base`, so name what else that holds, such as another dataset."""
+        named = set(map(absolute, copied))
+        partly = {folder for path in named for folder in path.parents if folder.is_relative_to(base)}
+        rest: list[Path] = []
+        for folder in partly:
+            if named.isdisjoint((folder, *folder.parents)):
+                with suppress(OSError):
+                    rest += [each for each in folder.iterdir() if each not in named and each not in partly]
+        if names := sorted(str(each.relative_to(base)) for each in rest):
+            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+            self._note(f"The rest of {base} is not in the copy: {', '.join(names[:_NAMES_SHOWN])}{more}.")
+
+    def _note(self, sentence: str) -> None:
+        self.tree.not_copied.append(f"{sentence} Move what you need before you delete the original.")
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+def _is_hash_folder(entry: Path) -> bool:
+    """SPT's links between splits are absolute, so those of an old hash may be broken."""
+    broken = not entry.suffix and not os.path.exists(entry)  # noqa: PTH110
+    return not entry.name.startswith(".") and (broken or os.path.isdir(entry))  # noqa: PTH112
 
 
 def _real(path: Path) -> Path:

@@ -51,7 +51,7 @@ def test_the_reported_dataset_keeps_its_clouds_and_stops_failing(layout):
     assert api.replay("out/lidar", config=CONFIG, epochs=3000).passed
 
 
-def test_the_copy_is_a_whole_tree_of_links_and_the_override_names_it():
+def test_the_copy_is_a_whole_tree_and_the_override_names_it():
     root = tree(train=["lake", "town_a"], val=["birds"], test=[])
     damaged(root / "processed" / "train" / ("f" * 32) / "old.h5")
     flags = ["--config", CONFIG, "--set", ALONE[0], "--hash", HASH, "--effort", 0.1]
@@ -61,10 +61,10 @@ def test_the_copy_is_a_whole_tree_of_links_and_the_override_names_it():
     new = Path("my copy, é/lidar")
     (typed,) = shlex.split(next(line for line in run.out.splitlines() if "data_dir" in line))
     assert OverridesParser.create().parse_override(typed).value() == str(new.parent.absolute())
-    for path in ("raw", cloud("", "train", "town_a"), cloud("", "val", "birds")):
-        assert (new / path).is_symlink()
-        assert (new / path).resolve() == (root / path).resolve()
-    for path in ("processed/pre_filter.pt", f"processed/test/{HASH}", cloud("", "train", "lake")):
+    for path in (cloud("", "train", "town_a"), cloud("", "val", "birds")):
+        assert not (new / path).is_symlink()
+        assert (new / path).read_bytes() == (root / path).read_bytes()
+    for path in ("raw", "processed/pre_filter.pt", f"processed/test/{HASH}", cloud("", "train", "lake")):
         assert (new / path).resolve(strict=True).is_relative_to(new.resolve())
     assert (names_in(new / "processed" / "train"), "f" * 32 in run.out) == ([HASH], True)
     assert cloud(new, "train", "lake").stat().st_mtime == cloud(root, "train", "lake").stat().st_mtime
@@ -121,7 +121,7 @@ def test_a_dry_run_says_what_the_real_one_does():
     assert api.risk("out", **QUICK).risk.per_epoch == real.risk.per_epoch == dry.risk.per_epoch
 
 
-def test_healthy_clouds_are_only_linked_and_a_damaged_one_is_reported():
+def test_healthy_clouds_are_unchanged_and_a_damaged_one_is_reported():
     Path("flat/north").mkdir(parents=True)
     shutil.copy(SYNTHETIC / "spt2.0" / "town_a.h5", "flat/north")
     damaged("flat/cut.h5")
@@ -129,7 +129,7 @@ def test_healthy_clouds_are_only_linked_and_a_damaged_one_is_reported():
     assert (audit.status, audit.repair.pruned) == (1, ())
     assert [each.path for each in audit.findings] == [Path("flat/cut.h5")]
     for name in ("cut.h5", "north/town_a.h5"):
-        assert Path("out", name).resolve() == Path("flat", name).resolve()
+        assert Path("out", name).read_bytes() == Path("flat", name).read_bytes()
 
 
 @pytest.mark.parametrize(
