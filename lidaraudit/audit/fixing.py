@@ -11,13 +11,11 @@ from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
 from lidaraudit.repair.copy import write_copy
 from lidaraudit.repair.output import check_output
-from lidaraudit.repair.tree import is_dataset_tree, plan_tree
+from lidaraudit.repair.tree import RECORD, is_dataset_tree, plan_tree
 from lidaraudit.report.json_report import as_json
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import FixResult
 from lidaraudit.storage import new_folder
-
-RECORD = "fix.json"
 
 
 def run_fix(job: Job, out: Path | None, progress: Progress, *, dry_run: bool) -> Audit:
