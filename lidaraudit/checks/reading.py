@@ -14,7 +14,7 @@ from lidaraudit.checks.settings import Probe, Settings
 from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.errors import UnreadableError, blaming_the_file
 from lidaraudit.results.scan import Kind
-from lidaraudit.storage import Stamp, stamp
+from lidaraudit.storage import Stamp, changed, stamp
 
 PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that
@@ -85,6 +85,6 @@ def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading
                 extra = hook(cloud) if hook else None
         except UnreadableError as error:
             extra = error
-    if stamp(task.path) != before:
+    if changed(task.path, before):
         raise UnreadableError("it changed while it was being read")
     return Reading(facts, before, extra)

@@ -10,6 +10,7 @@ import click
 
 from lidaraudit import __version__
 from lidaraudit.cli import checks, fix, gate, guard, replay, reproduce, retile, risk, scan
+from lidaraudit.cli.interrupts import clean_interrupts
 from lidaraudit.cli.output import complain, write
 from lidaraudit.errors import AuditError
 from lidaraudit.results.audit import Status
@@ -44,7 +45,8 @@ def lidaraudit(context: click.Context) -> None:
 def main() -> NoReturn:
     """Left to itself, click exits 1 on Ctrl-C and on a bug, which would read as findings."""
     try:
-        status = lidaraudit.main(prog_name="lidaraudit", standalone_mode=False)
+        with clean_interrupts():
+            status = lidaraudit.main(prog_name="lidaraudit", standalone_mode=False)
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "lidaraudit"
         status = complain(AuditError(f"{error.format_message()} See '{command} --help'.")).status

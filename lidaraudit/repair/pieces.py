@@ -15,7 +15,7 @@ from lidaraudit.formats.las import Tile, basic_fields, open_tile
 from lidaraudit.formats.las_writer import PieceWriter, Template
 from lidaraudit.repair.cuts import Fork, Limits, Plan, route
 from lidaraudit.results.repair import Rejection
-from lidaraudit.storage import stamp
+from lidaraudit.storage import changed, stamp
 
 MAX_PIECES = 100_000  # of one tile
 _BATCH_BYTES = 16 << 20
@@ -61,7 +61,7 @@ def cut_tile(limits: Limits, out: Path, task: Task) -> Pieces:
             shutil.copyfile(task.source, task.folder / "0")
     except OSError as error:
         raise AuditError(f"Cannot write {out}: {error.strerror or error}.") from error
-    if stamp(task.source) != before:
+    if changed(task.source, before):
         raise UnreadableError("it changed while it was being read")
     return Pieces(tuple(plan.counts), tuple(plan.rejections), max(tile.least_held - tile.count, 0), unsearched)
 

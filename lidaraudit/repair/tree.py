@@ -85,7 +85,6 @@ class _Planner:
         self.tree = Tree()
         self._pruned = {absolute(path): path for path in pruned}
         self._holds_pruned = {folder for path in self._pruned for folder in (path, *path.parents)}
-        self._pruned_files = {(status.st_dev, status.st_ino) for status in map(os.stat, pruned)}
         self._copies: dict[Path, Path] = {}  # by real path
         self._whole_copies: dict[Path, Path] = {}  # those where SPT reads clouds, with nothing pruned
         self._waiting: deque[tuple[Path, Path, bool]] = deque()
@@ -170,8 +169,7 @@ class _Planner:
         if not source.is_symlink():
             self._remember(source, target, clouds)
         pruned = self._pruned.get(absolute(source))
-        # A hard link to a pruned cloud would change its ctime, by which `fix` tells that nobody else has changed it.
-        private = source.name in _REWRITTEN_BY_SPT or (status.st_dev, status.st_ino) in self._pruned_files
+        private = source.name in _REWRITTEN_BY_SPT
         cloud = clouds and source.name.lower().endswith(CLOUD_SUFFIXES) and not source.name.startswith("._")
         self.tree.files[target] = FileCopy(pruned or source, status.st_size, cloud, bool(pruned), not private)
 

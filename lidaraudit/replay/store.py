@@ -24,7 +24,7 @@ from lidaraudit.formats.pack import Pack, PackWriter, open_pack
 from lidaraudit.formats.skeleton import Flaw, Needs, Skeleton, read_skeleton, skeleton_of
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.storage import cache_folder, source_checksum, stamp
+from lidaraudit.storage import cache_folder, changed, source_checksum, stamp
 
 _KEPT_FOR = 14 * 24 * 3600  # seconds since a pack was last used
 _OURS = re.compile(r"[0-9a-f]{20}-[0-9a-f]{20}|lidaraudit-draft-\w+")
@@ -118,7 +118,7 @@ class SkeletonStore:
         return AuditError(f"Cannot write skeletons under {where}: {error.strerror}. Set {variable} elsewhere.")
 
     def changed(self, path: Path) -> bool:
-        return stamp(path) != self._stamps[path]
+        return changed(path, self._stamps[path])
 
     def load(self, progress: Progress = quiet) -> Pack:
         """Read the clouds that are still missing. Those that have no skeleton are then in `flaws`."""

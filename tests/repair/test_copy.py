@@ -227,6 +227,24 @@ def test_a_copy_that_fails_names_the_file_and_leaves_nothing(monkeypatch):
     assert names_in() == ["data"]
 
 
+def test_a_gate_is_not_disturbed_by_new_hard_links():
+    stages = set()
+
+    def link_clouds(stage, done, total):
+        if stage not in stages:
+            stages.add(stage)
+            shutil.copytree(ROOT, f"links/{len(stages)}", copy_function=os.link)
+
+    audit = api.gate(ROOT, config=CONFIG, hash=HASH, epochs=2, effort=0.1, workers=1, progress=link_clouds)
+    assert (audit.replay is not None, [each for each in audit.findings if "changed" in each.message]) == (True, [])
+
+
+def test_sigterm_while_a_file_is_written_leaves_no_draft():
+    prelude = "import pathlib, signal; pathlib.Path.replace = lambda *_: signal.raise_signal(signal.SIGTERM)"
+    Path("spt").mkdir()
+    assert (spawn("guard", "--write", "spt", prelude=prelude).status, names_in("spt")) == (130, [])
+
+
 _SIGNALS = """
 import os, shutil, signal, contextlib, lidaraudit.cli.reporting as reporting
 def progress(stage, done, total):
