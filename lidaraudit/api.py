@@ -8,9 +8,11 @@ names one, and keywords win over it.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lidaraudit.audit.devices import run_job_on_device, run_on_device
 from lidaraudit.audit.job import gather_settings, output_folder, prepare
 from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
 from lidaraudit.config.settings import (
@@ -29,6 +31,7 @@ from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
 from lidaraudit.results.audit import Audit, Status
+from lidaraudit.results.replay import Reproduction
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -82,7 +85,9 @@ def replay(
     if own and scheduler is not None:
         raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
     with prepare("replay", paths, settings, options, ReplaySettings).on(scheduler) as job:
-        return run_replay(job, progress, command_line, own)
+        if own:
+            return run_replay(job, progress, command_line, own)
+        return run_job_on_device(job, partial(run_replay, progress=progress, command_line=command_line))
 
 
 def risk(
@@ -93,7 +98,8 @@ def risk(
     **options: Unpack[RiskSettings],
 ) -> Audit:
     """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
-    return run_risk(prepare("risk", paths, settings, options, RiskSettings), progress)
+    job = prepare("risk", paths, settings, options, RiskSettings)
+    return run_job_on_device(job, partial(run_risk, progress=progress))
 
 
 def gate(
@@ -108,7 +114,8 @@ def gate(
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
     with prepare("gate", paths, settings, options, GateSettings).on(scheduler) as job:
-        return run_gate(job, progress, command_line, update_baseline=update_baseline)
+        work = partial(run_gate, progress=progress, command_line=command_line, update_baseline=update_baseline)
+        return run_job_on_device(job, work)
 
 
 def fix(
@@ -124,7 +131,8 @@ def fix(
     from lidaraudit.audit.fixing import run_fix
 
     job = prepare("fix", paths, settings, options, FixSettings)
-    return run_fix(job, None if out is None else output_folder(out), progress, dry_run=dry_run)
+    folder = None if out is None else output_folder(out)
+    return run_job_on_device(job, partial(run_fix, out=folder, progress=progress, dry_run=dry_run))
 
 
 def retile(
@@ -148,9 +156,11 @@ def reproduce(
     if own := Spt.given(spt, python):
         from lidaraudit.live.reproduce import reproduce_live
 
-        result = reproduce_live(Path(case), own, device)
-    else:
-        from lidaraudit.replay.reproduce import reproduce_case
+        return _reproduced(reproduce_live(Path(case), own, device))
+    from lidaraudit.replay.reproduce import reproduce_case
 
-        result = reproduce_case(Path(case), device)
+    return run_on_device(device, lambda name: _reproduced(reproduce_case(Path(case), name)))
+
+
+def _reproduced(result: Reproduction) -> Audit:
     return Audit("reproduce", reproduction=result, not_checked=result.not_checked)

@@ -1,17 +1,27 @@
 """The errors that users see as one line, with no traceback."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Only Python itself raises MemoryError. These are the words of torch, C++, the threads and the library loader.
 _NO_MEMORY = (
     "DefaultCPUAllocator",
-    "OutOfMemoryError",
     "bad_alloc",
     "can't start new thread",
     "failed to map segment",
     "cannot allocate memory",
+)
+# Most faults of a GPU are a plain RuntimeError, as a cloud's are, so only the words tell them apart.
+_DEVICE_ERRORS = ("OutOfMemoryError", "AcceleratorError", "CudaError", "DeferredCudaCallError")
+_DEVICE_WORDS = re.compile(
+    r"\b(CUDA|HIP) (error|driver|kernel|runtime|out of memory|unknown error|initialization)|No CUDA GPUs"
+    r"|\b(cu|hip)(BLAS|DNN|SOLVER|SPARSE|RAND|FFT)([ _]|Lt)|NVIDIA driver|NVML|nvrtc|cudaError|cudaGetDeviceCount"
+    r"|CUDACachingAllocator|device-side assert|no kernel image|busy or unavailable"
+    # An operation that the CPU has and the GPU lacks, or a tensor that we left on the wrong one.
+    r"""|_cuda["'] not implemented|from the 'CUDA' backend|on the same device|convert cuda:\d+ device""",
+    re.IGNORECASE,
 )
 
 
@@ -26,7 +36,37 @@ class UnreadableError(Exception):
     """
 
 
+class DeviceError(Exception):
+    """The GPU cannot do the job, though the CPU may. The message gives the cause alone.
+
+    It is no `AuditError`, since code that goes on after one of those must not go on after this.
+    """
+
+
+def device_fault(error: BaseException) -> str:
+    """The cause in one line when the GPU is at fault, and otherwise an empty string."""
+    if isinstance(error, DeviceError):
+        return str(error)
+    if isinstance(error, AuditError) or is_out_of_memory(error):
+        return ""
+    worded = isinstance(error, RuntimeError | TypeError) and _DEVICE_WORDS.search(str(error))
+    if worded or type(error).__name__ in _DEVICE_ERRORS:
+        return first_sentence(error)
+    return device_fault(error.__cause__) if error.__cause__ else ""
+
+
+def unusable_device(name: str, cause: str) -> AuditError:
+    """For a GPU that was asked for by name, where the CPU must not take over unasked."""
+    return AuditError(f"The device {name} could not be used: {cause}. Use --device cpu.")
+
+
+def first_sentence(error: BaseException) -> str:
+    """Torch follows the cause with advice on debugging."""
+    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(". ") or type(error).__name__
+
+
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the host's memory ran out. A full GPU is a `device_fault`."""
     if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
         return True
     worded = any(words in f"{type(error).__name__}: {error}" for words in _NO_MEMORY)

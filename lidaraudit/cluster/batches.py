@@ -7,9 +7,10 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from lidaraudit.chain.plan import Chain
 from lidaraudit.chain.skeletons import Skeletons
 from lidaraudit.cluster.connection import Cluster
 from lidaraudit.cluster.remote import Kept
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, device_fault, unusable_device
 from lidaraudit.formats.pack import open_pack
 from lidaraudit.replay.chunks import Chunk, Cutter
 from lidaraudit.replay.engine import Engine, Failed
@@ -46,11 +47,11 @@ class Recipe:
     memory: int | None
 
     @staticmethod
-    def of(stage: Stage, options: ReplayOptions) -> "Recipe":
+    def of(stage: Stage, device: str, memory: int | None) -> "Recipe":
         pack, keys = stage.engine.skeletons.pack, stage.engine.skeletons.keys
         place = {key: at for at, key in enumerate(sorted(pack.entries))}
         clouds = np.array([place[key] for key in keys], np.int32)
-        return Recipe(stage.split, stage.engine.chain, pack.folder.absolute(), clouds, options.device, options.memory)
+        return Recipe(stage.split, stage.engine.chain, pack.folder.absolute(), clouds, device, memory)
 
     def engine(self, memory_limit: int | None) -> Engine:
         if not (pack := open_pack(self.folder)):
@@ -63,11 +64,19 @@ class Recipe:
         return Engine(self.chain, skeletons, self.memory or default_budget(device, memory_limit))
 
 
+class Answer(NamedTuple):
+    failures: list[Failed]
+    device: str
+    seconds: float
+    note: str = ""
+    """For the report, when the worker's CPU took over from its GPU."""
+
+
 def cluster_chunks(
     cluster: Cluster, stage: Stage, cutter: Cutter, options: ReplayOptions
 ) -> Generator[Chunk, None, None]:
     """In order, whichever worker ends first. Closing the generator withdraws the tasks in flight."""
-    recipe = Recipe.of(stage, options)
+    recipe = Recipe.of(stage, cluster.device, options.memory)
     pieces: Iterator[tuple[int, Trials]] = iter(cutter)
     running: deque[tuple[int, Trials, Future[bytes]]] = deque()
     try:
@@ -84,32 +93,53 @@ def cluster_chunks(
             if answer is None:
                 yield Chunk(first, trials, stage.engine.failures(trials), str(stage.engine.skeletons.device))
                 continue
-            failures, device, seconds = answer
-            cutter.pace(len(trials), seconds, _SECONDS_PER_TASK)
-            yield Chunk(first, trials, failures, device)
+            if answer.note:
+                cluster.device_notes.add(answer.note)
+            cutter.pace(len(trials), answer.seconds, _SECONDS_PER_TASK)
+            yield Chunk(first, trials, answer.failures, answer.device)
     finally:
         for *_, future in running:
             future.cancel()
 
 
-def _judge(kept: Kept, recipe: Recipe, clouds: np.ndarray, streams: np.ndarray) -> tuple[list[Failed], str, float]:
-    """On a worker: the failures, the device, and the seconds that they took."""
+def _judge(kept: Kept, recipe: Recipe, clouds: np.ndarray, streams: np.ndarray) -> Answer:
+    """The task that a worker runs."""
     from distributed import get_worker
 
-    worker = get_worker()
+    worker, trials = get_worker(), Trials(torch.from_numpy(clouds), torch.from_numpy(streams))
+    limit = worker.memory_manager.memory_limit
     with _TURN:
         threads = torch.get_num_threads()
         torch.set_num_threads(worker.state.nthreads)  # Dask holds libraries to one thread
         try:
-            if not (engine := kept.engines.get(recipe.split)):
-                _keep_freed_memory()
-                kept.engines.clear()  # splits run one after another, and each has its own copy on the device
-                engine = kept.engines[recipe.split] = recipe.engine(worker.memory_manager.memory_limit)
-            began = time.perf_counter()
-            failures = engine.failures(Trials(torch.from_numpy(clouds), torch.from_numpy(streams)))
-            return failures, str(engine.skeletons.device), time.perf_counter() - began
+            if not kept.gpu_fault and (answer := _answer_unless_gpu_fails(kept, recipe, trials, limit)):
+                return answer
+            note = f"The Dask worker {worker.address} could not use its GPU, so it used its CPU: {kept.gpu_fault}."
+            return _answer(kept, replace(recipe, device="cpu"), trials, limit)._replace(note=note)
         finally:
             torch.set_num_threads(threads)
+
+
+def _answer_unless_gpu_fails(kept: Kept, recipe: Recipe, trials: Trials, memory_limit: int | None) -> Answer | None:
+    try:
+        return _answer(kept, recipe, trials, memory_limit)
+    except Exception as error:
+        if not (cause := device_fault(error)):
+            raise
+        if recipe.device != "auto":
+            raise unusable_device(recipe.device, cause) from error
+    kept.gpu_fault = cause
+    kept.engines.clear()
+    return None
+
+
+def _answer(kept: Kept, recipe: Recipe, trials: Trials, memory_limit: int | None) -> Answer:
+    if not (engine := kept.engines.get(key := (recipe.folder, recipe.split))):
+        _keep_freed_memory()
+        kept.engines.clear()  # splits run one after another, and each has its own copy on the device
+        engine = kept.engines[key] = recipe.engine(memory_limit)
+    began, failures = time.perf_counter(), engine.failures(trials)
+    return Answer(failures, str(engine.skeletons.device), time.perf_counter() - began)
 
 
 def _keep_freed_memory() -> None:

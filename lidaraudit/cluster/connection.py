@@ -45,6 +45,10 @@ def connect(address: str) -> Iterator[Cluster]:
 class Cluster:
     def __init__(self, client: Any, address: str, patience: float) -> None:
         self._client, self._address, self._patience = client, address, patience
+        self.device = "auto"
+        """What the workers replay on. The client's own device may differ."""
+        self.device_notes: set[str] = set()
+        """A sentence for each worker whose CPU took over from its GPU."""
         self._run = uuid.uuid4().hex
         self._threads: dict[str, int] = {}  # of each worker that is taking tasks
         self._looked = self._last_staffed = time.monotonic()

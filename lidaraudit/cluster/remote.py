@@ -3,8 +3,10 @@
 import pickle
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lidaraudit import __version__
@@ -24,8 +26,10 @@ class Kept:
 
     readers: dict[int, Worker] = field(default_factory=dict)
     """By thread."""
-    engines: dict[str, "Engine"] = field(default_factory=dict)
-    """By split."""
+    engines: dict[tuple[Path, str], "Engine"] = field(default_factory=dict)
+    """By the skeletons' folder and the split."""
+    gpu_fault: str = ""
+    """Why the rest of the run is on this worker's CPU."""
     used: float = field(default_factory=time.monotonic)
 
 
@@ -80,4 +84,5 @@ def _release(run: str) -> None:
         import torch
 
         kept.engines.clear()
-        torch.cuda.empty_cache()
+        with suppress(RuntimeError):  # a GPU that has failed, which its own run has reported
+            torch.cuda.empty_cache()

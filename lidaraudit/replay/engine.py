@@ -14,7 +14,7 @@ from lidaraudit.chain.ragged import OverBudgetError, Workspace, arange, where
 from lidaraudit.chain.shortcut import PATCHES, Shortcut, outline_of
 from lidaraudit.chain.skeletons import Skeletons
 from lidaraudit.chain.verdict import explain_edgeless, judge
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, DeviceError
 from lidaraudit.results.replay import Centre, Failure
 
 Result = TypeVar("Result")
@@ -45,6 +45,7 @@ class Pacer:
         self.limit = budget // BYTES_PER_ROW
         self.target = min(self.limit // 2, _CPU_ROWS) if device.type == "cpu" else self.limit // 2
         self.size = 16
+        self._on_gpu = device.type == "cuda"
 
     def map(self, work: Callable[[Trials, Workspace], Result], trials: Trials) -> Iterator[tuple[int, Result]]:
         """Each piece's result, with the number of its first trial."""
@@ -56,13 +57,15 @@ class Pacer:
             except OverBudgetError:
                 if len(piece) == 1:
                     needed = workspace.peak * BYTES_PER_ROW >> 20
+                    if self._on_gpu:  # the CPU's budget may be larger
+                        raise DeviceError(f"a single batch needs over {needed:,} MiB, more than --memory") from None
                     message = f"A single batch needs over {needed:,} MiB of memory. Raise --memory."
                     raise BatchTooLargeError(message) from None
                 self.size = len(piece) // 2
                 continue
             except torch.cuda.OutOfMemoryError:  # another program took what was free
                 if len(piece) == 1:
-                    raise AuditError("The GPU has no room for a single batch. Free it, or use --device cpu.") from None
+                    raise DeviceError("it has no room for a single batch") from None
                 self.target = max(min(self.target, workspace.peak) // 2, 1)
                 self.size = len(piece) // 2
                 continue

@@ -8,7 +8,7 @@ from laspy import LaspyException
 
 from lidaraudit.chain.batches import Batches
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.errors import UnreadableError
+from lidaraudit.errors import UnreadableError, device_fault
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.crop_file import write_crop
 from lidaraudit.formats.hdf5 import write_cloud
@@ -46,6 +46,8 @@ def write_sample(
         try:
             write(folder / name)
         except _ODD_DATA as error:
+            if device_fault(error):
+                raise
             (folder / name).unlink(missing_ok=True)
             left_out.append(f"{name} ({error})")
     return left_out

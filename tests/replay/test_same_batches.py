@@ -6,7 +6,7 @@ import torch
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import Workspace
 from lidaraudit.chain.skeletons import Skeletons
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import DeviceError
 from lidaraudit.replay import engine as engine_module
 from lidaraudit.replay.engine import Engine, Pacer
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, stage_of, step, stock_chain
@@ -157,7 +157,7 @@ def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
     pieces = Pacer(1 << 30, torch.device("cpu")).map(work, trials)
     assert [stream for _, streams in pieces for stream in streams] == list(range(100))
     room = 0
-    with pytest.raises(AuditError, match="no room for a single batch"):
+    with pytest.raises(DeviceError, match="no room for a single batch"):
         list(Pacer(1 << 30, torch.device("cpu")).map(work, trials))
 
 

@@ -3,12 +3,14 @@
 import re
 from dataclasses import dataclass
 
+import torch
+
 from lidaraudit.chain.params import Params
 from lidaraudit.chain.trace import Trace, selecting_steps
 from lidaraudit.chain.values import colour, geometry, graph, instances, keys, noise, quantize  # noqa: F401
 from lidaraudit.chain.values.batch import STEPS, RealBatch, StepError
 from lidaraudit.chain.values.inspection import Damage, Inspector
-from lidaraudit.errors import is_out_of_memory
+from lidaraudit.errors import device_fault, is_out_of_memory
 from lidaraudit.results.replay import Failure
 
 BATCHING = "batching"
@@ -29,6 +31,13 @@ def run_chain(batch: RealBatch, trace: Trace) -> Breakage | None:
 
     A value step gives a node the same result before a selection as after it, so all of them run on those nodes.
     """
+    breakage = _run_steps(batch, trace)
+    if batch.device.type == "cuda":
+        torch.cuda.synchronize(batch.device)  # a kernel's fault is raised only when something waits for it
+    return breakage
+
+
+def _run_steps(batch: RealBatch, trace: Trace) -> Breakage | None:
     chain, selecting = trace.chain, selecting_steps(trace.chain)
     try:
         for level in batch.levels:
@@ -50,7 +59,7 @@ def run_chain(batch: RealBatch, trace: Trace) -> Breakage | None:
             failure = Failure("broken", error.level, step.name, str(error), step.name, error.key)
             return Breakage(failure, missing_at=at if error.missing else None)
         except _TENSOR_ERRORS as error:
-            if is_out_of_memory(error):
+            if device_fault(error) or is_out_of_memory(error):
                 raise
             where, key = batch.read[-1] if batch.read else (None, "")
             return Breakage(Failure("broken", where, step.name, worded(error), step.name, key))
