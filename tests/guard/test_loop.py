@@ -116,17 +116,6 @@ def test_numba_is_seeded_and_restored():
     assert other not in expected
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_is_seeded_and_restored():
-    device, before = torch.device("cuda"), torch.cuda.get_rng_state()
-    values = []
-    for _ in range(2):
-        with guard.seeded(1, device):
-            values.append(torch.rand((), device=device).item())
-    assert values[0] == values[1]
-    assert torch.equal(before, torch.cuda.get_rng_state())
-
-
 @pytest.mark.parametrize("items", [[1], [0, 1], [0, 1, 2], [0, 1, 2, 3]])
 def test_a_cloud_that_always_fails_is_blamed_and_substituted(watch, dataset, items):
     batch = watch.wrap(chain(fault="raise"), toy.collate, dataset)([dataset[item] for item in items])

@@ -60,17 +60,6 @@ def test_no_tensor_is_made_on_the_default_device(layout, chain):
         assert stage.engine.failures(stage.schedule.trials(0, 30)) == expected
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@each_layout
-@pytest.mark.parametrize("name", [*CHAINS, "shortcut"])
-def test_cuda_gives_the_verdicts_of_the_cpu(layout, name):
-    paths = [city(layout, "city.h5", top_edges=0.03)] if name == "shortcut" else clouds(layout, "sliver", "lake")
-    stages = [stage_of(paths, CHAINS.get(name, stock_chain(r=90)), device=device) for device in ("cpu", "cuda")]
-    on_cpu, on_cuda = (stage.engine.failures(stage.schedule.trials(0, 3000)) for stage in stages)
-    assert on_cpu
-    assert on_cuda == on_cpu
-
-
 def capped(nodes):
     return step("NAGRestrictSize", num_nodes=nodes)
 

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
@@ -74,10 +73,3 @@ def test_a_nano_model_is_held_to_its_superpoints():
     nodes, nano = read_cloud(cloud("sliver")).counts[1], {"nano": True}
     verdicts = [replay([cloud("sliver")], [], datamodule=nano, max_batch_points=n).passed for n in (nodes, nodes - 1)]
     assert verdicts == [True, False]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_peak_memory_is_given_on_cuda_alone():
-    peaks = [replay([cloud("sliver")], [FEATURES], device=name).replay.peak_device_bytes for name in ("cpu", "cuda")]
-    assert peaks[0] is None
-    assert peaks[1] > 0

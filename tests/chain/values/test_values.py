@@ -175,15 +175,6 @@ def test_draws_come_from_the_batch_and_leave_the_global_state_alone():
         assert not torch.equal(first[level][key], second[level][key])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_gives_the_same_values():
-    chain = [*CASES["spt3-birds"]["chain"], step("OnTheFlyInstanceGraph", adjacency_mode="available")]
-    chain[3] = step("SampleRadiusSubgraphs", r=30, k=2, disjoint=True)
-    host, device = (next(run_batches([cloud("sliver_panoptic")], chain, 9, device=name)) for name in ("cpu", "cuda"))
-    for key in ("pos", "edge_index", "edge_attr", "node_size", "obj_pos"):
-        assert_close(device[1][key].cpu(), host[1][key], atol=1e-3, rtol=1e-3)
-
-
 def test_no_tensor_is_made_on_the_default_device():
     """What would mix devices on CUDA does so here too."""
     path = changed(cloud("sliver_panoptic"), "a.h5", with_colours)

@@ -1,0 +1,57 @@
+"""A GPU that fails on a Dask cluster. The worker is a thread, so that it has the pretend device too."""
+
+import pytest
+
+from lidaraudit import api
+from tests.cuda.jobs import CLOUDS, REPLAY, on_cpu, outcome
+
+BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
+ON_WORKER, ON_CLIENT = "cluster/batches.py:_judge", "audit/devices.py"
+
+
+@pytest.fixture(scope="module")
+def address():
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp://",
+        host="127.0.0.1",
+        memory_limit=0,
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=100,
+    ) as cluster:
+        yield cluster.scheduler_address
+
+
+def replay(address, device):
+    return api.replay(CLOUDS, scheduler=address, device=device, out="out", **REPLAY)
+
+
+@pytest.mark.parametrize("within", [ON_WORKER, "replay/engine.py:_failures"])
+def test_with_auto_a_worker_goes_on_with_its_cpu(gpu, address, within):
+    expected = on_cpu("replay")
+    gpu.fail(RuntimeError(BUSY), within)
+    audit = replay(address, "auto")
+    found = outcome(audit)
+    note = found["not_checked"].pop(0)
+    assert note.startswith("The Dask worker tcp://127.0.0.1") and BUSY in note
+    assert (found, audit.replay.device, gpu.faults) == (expected, "cpu", 1)
+
+
+def test_with_cuda_the_error_names_the_worker(gpu, address):
+    gpu.fail(RuntimeError(BUSY), ON_WORKER)
+    with pytest.raises(api.AuditError, match=r"The Dask worker tcp://.*busy or unavailable\. Use --device cpu"):
+        replay(address, "cuda")
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_the_workers_keep_their_gpus_when_that_of_the_client_fails(gpu, address, device):
+    expected = on_cpu("replay")
+    gpu.fail(RuntimeError(BUSY), ON_CLIENT)
+    audit = replay(address, device)
+    found = outcome(audit)
+    assert BUSY in found["not_checked"].pop(0)
+    assert (found, audit.replay.device) == (expected, "cuda:0")
