@@ -193,7 +193,7 @@ class FullRun:
 
     def _too_large(self, gathered: Gathered, points: int) -> None:
         largest = max(range(len(gathered.paths)), key=lambda slot: gathered.loaded[slot].bytes)
-        message = f"A {self.split} batch of {points:,} points does not fit in {self.engine.skeletons.device}'s memory."
+        message = f"A {self.split} batch of {points:,} points does not fit in this machine's memory."
         finding = Finding("batch-too-large", "error", gathered.paths[largest], message)
         self.findings.setdefault((finding.check, finding.path), finding)
 
