@@ -11,7 +11,7 @@ from lidaraudit.chain.actions import Action
 from lidaraudit.chain.batches import Batches, Centres, Parts, Rows
 from lidaraudit.chain.centres import CentreDraw
 from lidaraudit.chain.edges import by_source, edges_of, has_edges
-from lidaraudit.chain.ragged import arange, bounds, find, paired, pick, run_sums, smallest, unpaired, where
+from lidaraudit.chain.ragged import Workspace, arange, bounds, find, paired, pick, run_sums, smallest, unpaired, where
 from lidaraudit.chain.selection import Selections, settle, settle_each
 from lidaraudit.chain.skeletons import Ball
 
@@ -164,24 +164,47 @@ class HopCrop(Crop):
         level, searches = centres.level, Searches.own(centres)
         batches = batches.raising(~has_edges(batches, level), _NO_EDGES, level)
         if not batches.rows:
-            skeleton = batches.skeletons.levels[level]
-            search, node = self._walk(batches, centres.node, skeleton["neighbour_start"], skeleton["neighbour_target"])
-            return self.select(batches, centres, Found(searches, search, node))
+            walk = Walk.over_whole_clouds(batches, level, searches.centre, centres.node)
+            return self.select(batches, centres, Found(searches, *walk.after(self.hops)))
         rows, edges = batches.rows[level], edges_of(batches, level)
         source, target = by_source(torch.cat([edges, edges.flip(0)], 1))
-        first = find(rows.codes, paired(centres.part, centres.node))[1]
-        search, row = self._walk(batches, first, bounds(source, len(rows)), target)
+        first = paired(searches.centre, find(rows.codes, paired(centres.part, centres.node))[1])
+        search, row = Walk(batches.workspace, bounds(source, len(rows)), target, first).after(self.hops)
         return self.select(batches, centres, Found(searches, search, pick(rows.node, row)))
 
-    def _walk(self, batches: Batches, first: Tensor, starts: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        seen = frontier = paired(arange(len(first), first), first)
-        for _ in range(self.hops):
-            search, node = unpaired(frontier)
-            owner, entry = batches.workspace.follow(starts, node)
-            reached = torch.unique(paired(pick(search, owner), pick(targets, entry).long()))
-            frontier = reached[~find(seen, reached)[0]]
-            if not len(frontier):
+
+ShapedCrop = RadiusCrop | HopCrop
+"""The crops that keep only what is near their centres."""
+
+
+class Walk:
+    """Many breadth-first searches of one graph. `seen` and `frontier` are sorted pairs of a search and a node."""
+
+    def __init__(self, workspace: Workspace, starts: Tensor, targets: Tensor, first: Tensor) -> None:
+        self._workspace, self._starts, self._targets = workspace, starts, targets
+        self.seen = self.frontier = first
+
+    @staticmethod
+    def over_whole_clouds(batches: Batches, level: int, search: Tensor, node: Tensor) -> "Walk":
+        skeleton = batches.skeletons.levels[level]
+        return Walk(batches.workspace, skeleton["neighbour_start"], skeleton["neighbour_target"], paired(search, node))
+
+    def hop(self, going: Tensor | None = None) -> bool:
+        """Follow every edge from the frontier, and say whether that found a node. Searches not `going` end here."""
+        frontier = self.frontier if going is None else self.frontier[pick(going, unpaired(self.frontier)[0])]
+        search, node = unpaired(frontier)
+        owner, entry = self._workspace.follow(self._starts, node)
+        reached = torch.unique(paired(pick(search, owner), pick(self._targets, entry).long()))
+        self.frontier = reached[~find(self.seen, reached)[0]]
+        if not len(self.frontier):
+            return False
+        self._workspace.claim(len(self.seen) + len(self.frontier))
+        self.seen = torch.cat([self.seen, self.frontier]).sort().values
+        return True
+
+    def after(self, hops: int) -> tuple[Tensor, Tensor]:
+        """The search and the node, for all that is seen after that many more hops."""
+        for _ in range(hops):
+            if not self.hop():
                 break
-            batches.workspace.claim(len(seen) + len(frontier))
-            seen = torch.cat([seen, frontier]).sort().values
-        return unpaired(seen)
+        return unpaired(self.seen)

@@ -14,7 +14,16 @@ import torch
 from torch import Tensor
 
 from lidaraudit.chain import draws
-from lidaraudit.chain.actions import NODES, Action, CapNodes, DropNodes, RecordSizes, ShrinkSuperpoints
+from lidaraudit.chain.actions import (
+    NODES,
+    Action,
+    CapEdges,
+    CapNodes,
+    DropNodes,
+    RecordSizes,
+    SampleOutgoing,
+    ShrinkSuperpoints,
+)
 from lidaraudit.chain.batches import Batches, Centres
 from lidaraudit.chain.crops import Copies, Crop, Found, HopCrop, RadiusCrop, Searches
 from lidaraudit.chain.edges import has_edges
@@ -26,23 +35,48 @@ from lidaraudit.formats.skeleton import BLOCK
 
 @dataclass(frozen=True)
 class Outline:
-    """A chain of the stock shape: voxels sampled, at most one radius crop at level 1, and then draws of nodes."""
+    """A chain that samples voxels, crops at most once, and then draws nodes or edges."""
 
     before: tuple[tuple[int, Action], ...]
     crop_step: int
     crop: Crop | None
     thinnings: tuple[tuple[int, DropNodes | CapNodes], ...]
+    edge_draws: tuple[tuple[int, SampleOutgoing | CapEdges], ...]
+    """Each with the number of `thinnings` that come before it."""
+
+    @staticmethod
+    def of(chain: Chain) -> "Outline | None":
+        """None for a chain of any other shape."""
+        actions = list(chain.without_late_edge_work().actions())
+        before = tuple(takewhile(lambda each: isinstance(each[1], RecordSizes | ShrinkSuperpoints), actions))
+        after = [(step, action) for step, action in actions[len(before) :] if not isinstance(action, RecordSizes)]
+        crop_step, crop = -1, None
+        if after and isinstance(first := after[0][1], Crop):
+            crop_step, crop = after.pop(0)[0], first
+        thinnings: list[tuple[int, DropNodes | CapNodes]] = []
+        edge_draws = []
+        for step, action in after:
+            if isinstance(action, DropNodes | CapNodes) and action.level > 0:
+                thinnings.append((step, action))
+            elif isinstance(action, SampleOutgoing | CapEdges):
+                edge_draws.append((len(thinnings), action))
+            else:
+                return None
+        return Outline(before, crop_step, crop, tuple(thinnings), tuple(edge_draws))
+
+    def up_to_crop(self, batches: Batches) -> Batches:
+        """The batches as the crop finds them."""
+        for step, action in self.before:
+            batches = action(replace(batches, step=step))
+        return replace(batches, step=self.crop_step)
 
 
 def outline_of(chain: Chain) -> Outline | None:
-    actions = list(chain.without_late_edge_work().actions())
-    before = tuple(takewhile(lambda each: isinstance(each[1], RecordSizes | ShrinkSuperpoints), actions))
-    after = [(step, action) for step, action in actions[len(before) :] if not isinstance(action, RecordSizes)]
-    crop_step, crop = 0, None
-    if after and isinstance(first := after[0][1], Crop) and not isinstance(first, HopCrop) and first.draw.level == 1:
-        crop_step, crop = after.pop(0)[0], first
-    thinnings = [(step, each) for step, each in after if isinstance(each, DropNodes | CapNodes) and each.level > 0]
-    return Outline(before, crop_step, crop, tuple(thinnings)) if len(thinnings) == len(after) else None
+    """The outline of a chain that `Shortcut` can follow: no draw of edges, and any crop is by radius at level 1."""
+    outline = Outline.of(chain)
+    if outline is None or outline.edge_draws:
+        return None
+    return None if outline.crop and (isinstance(outline.crop, HopCrop) or outline.crop.draw.level > 1) else outline
 
 
 @dataclass(frozen=True)
@@ -89,9 +123,7 @@ class Shortcut:
 
     def proves(self, batches: Batches) -> Tensor:
         """A mask of batches that are certain to be ok."""
-        for step, action in self.outline.before:
-            batches = action(replace(batches, step=step))
-        patch, most, linked = self._cropped(replace(batches, step=self.outline.crop_step))
+        patch, most, linked = self._cropped(self.outline.up_to_crop(batches))
         with_children = torch.full_like(most[1], batches.setting.top)  # the levels that surely still have theirs
         for step, thinning in self.outline.thinnings:
             level, patch = thinning.level, replace(patch, step=step)

@@ -40,5 +40,9 @@ class Costs:
     def typical(self, width: int) -> float:
         return self.of(np.repeat(np.arange(len(self._whole))[:, None], width, 1)) / len(self._whole)
 
+    def typical_steered(self) -> float:
+        nodes = self._crops * self._cropped if self._crops else self._whole
+        return self.of_steered(np.arange(len(nodes))[:, None], nodes) / len(nodes)
+
     def of_one_crop(self, cloud: int) -> float:
         return _BATCH + (self._cropped[cloud] or self._whole[cloud])

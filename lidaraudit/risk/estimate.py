@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,16 +14,17 @@ from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
 from lidaraudit.replay.stage import Stage
 from lidaraudit.results.replay import Failure
-from lidaraudit.results.risk import Chance
+from lidaraudit.results.risk import Chance, Verdict
 from lidaraudit.risk.bound import Survey, survey
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.given import run_batches
 from lidaraudit.risk.options import RiskOptions
-from lidaraudit.risk.samples import Sample, interval
-from lidaraudit.risk.strata import Hit
+from lidaraudit.risk.samples import UNSEEN, Sample, interval
+from lidaraudit.risk.strata import Hit, Stratum
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
+_BOUNDING = 100_000_000  # the part of the last that may go into lowering the bound, in place of tries
 _LEAST_ROUND = 100_000  # less work than this would cost as much
 _FIRST_TRIES = 16
 _FEWEST_EPOCHS = 64
@@ -33,6 +34,7 @@ _ACCEPTABLE_ERROR = 0.1  # enough for a risk that is below the limit either way
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
 _OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
 _BATCHES_AT_ONCE = 1 << 12
+_PILOT, _AFRESH, _WHOLE_EPOCHS, _OTHER_LAST_BATCH, _CLOSER = range(5)  # what a seed is for
 
 
 @dataclass
@@ -92,26 +94,67 @@ class Estimator:
         """`limit` is the chance per epoch to decide against."""
         self.estimate, self.limit, self.options, self.progress = estimate, limit, options, progress
         self.stage, self.work = estimate.stage, 0
-        self._seed = self.stage.schedule.seed, STAGES.index(self.stage.split)
+        schedule = self.stage.schedule
+        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self.stage.split)
+        if schedule.only_last:  # so that these tries share no numbers with those of the run as counted
+            self._seed += _OTHER_LAST_BATCH, schedule.batch_size
         self._costs = Costs(self.stage)
 
     def run(self) -> None:
-        estimate, options = self.estimate, self.options
+        estimate = self.estimate
         if self._settled_without_chance():
             return
-        estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, options.effort, self.progress)
-        strata = estimate.survey.strata
-        estimate.samples = [Sample(stratum, (*self._seed, 0, number)) for number, stratum in enumerate(strata)]
+        estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, self.options.effort, self.progress)
         try:
-            self._grow(self._pilot_budget)
+            self._pilot(estimate.survey, [], self._pilot_budget)
         except AuditError:  # A whole batch does not fit the memory, which calculation may have made needless.
-            if estimate.per_epoch().against(self.limit) != "below":
+            if self._verdict() != "below":
                 raise
             return
         self._measure_afresh()
         if estimate.rate().estimate > _OFTEN and self.stage.schedule.per_epoch > 1:
             self._replay_whole_epochs()
-        self._grow(lambda: _DECIDING if self._undecided() and not estimate.whole_epochs[1] else 0)
+        self._grow(lambda: _DECIDING if self._verdict() == "undecided" and not estimate.whole_epochs[1] else 0)
+
+    def decide(self, beside: list[Sample], earlier: Survey | None) -> None:
+        """As `run`, but it stops once the risk is below the limit.
+
+        `beside` are samples of the epoch's other batches. They count too, and may get more tries.
+        """
+        estimate = self.estimate
+        if self._settled_without_chance():
+            return
+        room = self.limit - (interval([sample.moments() for sample in beside]).high if beside else 0)
+        needed = max(room / 2, self.limit / _BOUND_ROOM)
+        estimate.survey = survey(self.stage, needed, self.options.effort, self.progress, earlier)
+        self._pilot(estimate.survey, beside, lambda: 0 if self._verdict() == "below" else self._pilot_budget())
+        if self._verdict() != "below":
+            self._measure_afresh()
+            self._grow(lambda: _DECIDING if self._verdict() == "undecided" else 0)
+
+    def _pilot(self, found: Survey, beside: list[Sample], budget: Callable[[], int]) -> None:
+        """Try the strata. When a first look finds no crash and decides nothing, lower their bound and start again."""
+        estimate = self.estimate
+        estimate.samples = [*beside, *self._new_samples(found.strata, _PILOT)]
+        if found.cut_short:
+            self._grow(lambda: min(budget(), _LOOKING))
+            if self._verdict() == "undecided" and not estimate.rate().seen and (closer := self._closer(found)):
+                estimate.survey, estimate.samples = closer, [*beside, *self._new_samples(closer.strata, _CLOSER)]
+        self._grow(budget)
+
+    def _closer(self, found: Survey) -> Survey | None:
+        """Go on with a survey for as long as it has had less work than the tries would then need to decide."""
+        closer, spent, effort = found, found.work, self.options.effort
+        most, each = int(_BOUNDING * effort), UNSEEN * self._costs.typical_steered()
+        while closer.cut_short and spent < most and spent * self.limit < closer.bound * each:
+            work = min(spent // 2 + 1, most - spent)
+            closer = survey(self.stage, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
+            spent += closer.work
+        self.work += spent - found.work
+        return None if closer is found else closer
+
+    def _new_samples(self, strata: Iterable[Stratum], purpose: int) -> list[Sample]:
+        return [Sample(stratum, (*self._seed, purpose, number)) for number, stratum in enumerate(strata)]
 
     def _settled_without_chance(self) -> bool:
         """Whether the chain draws nothing, and the order of the clouds does not matter either."""
@@ -127,8 +170,8 @@ class Estimator:
         self.estimate.certain = [Hit.of(each, 1, clouds) for each in failures]
         return True
 
-    def _undecided(self) -> bool:
-        return self.estimate.per_epoch().against(self.limit) == "undecided"
+    def _verdict(self) -> Verdict:
+        return self.estimate.per_epoch().against(self.limit)
 
     def _growth_for(self, error: float) -> float:
         """By how much to multiply the tries. Noise falls with their root, and the room for unseen crashes faster."""
@@ -142,7 +185,7 @@ class Estimator:
         rate = self.estimate.rate()
         if self._growth_for(max(_PILOT_ERROR, self.options.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
             return 0
-        return _DECIDING if self._undecided() else _MEASURING if rate.seen else _LOOKING
+        return _DECIDING if self._verdict() == "undecided" else _MEASURING if rate.seen else _LOOKING
 
     def _grow(self, budget: Callable[[], int]) -> None:
         """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
@@ -170,20 +213,21 @@ class Estimator:
     def _measure_afresh(self) -> None:
         """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
         pilot, most = self.estimate.samples, _MEASURING * self.options.effort
-        if not self.estimate.rate().seen or (affordable := most / self.work) < 1:
+        if not self.estimate.rate().seen or (affordable := most / (work := sum(each.work for each in pilot))) < 1:
             return
-        acceptable = self.estimate.per_epoch().against(self.limit) == "below"
-        error = max(self.options.precision, _ACCEPTABLE_ERROR if acceptable else 0)
+        error = max(self.options.precision, _ACCEPTABLE_ERROR if self._verdict() == "below" else 0)
         scale = min(max(self._growth_for(error), 1), affordable)
-        fresh = [Sample(old.stratum, (*self._seed, 1, number)) for number, old in enumerate(pilot)]
-        end = int(self.work * (1 + scale))
+        fresh = self._new_samples((old.stratum for old in pilot), _AFRESH)
+        end = int(self.work + work * scale)
         for old, new in zip(pilot, fresh, strict=True):
             self._extend(new, math.ceil(old.tries * scale), end)
         self.estimate.samples = fresh
 
     def _replay_whole_epochs(self) -> None:
         """Crashes are common, so count the epochs that have one."""
-        schedule = replace(self.stage.schedule, seed=int(np.random.default_rng((*self._seed, 2)).integers(2**62)))
+        schedule = replace(
+            self.stage.schedule, seed=int(np.random.default_rng((*self._seed, _WHOLE_EPOCHS)).integers(2**62))
+        )
         chance = min(self.estimate.per_epoch().estimate, 0.9)
         wanted = max((1 - chance) / (chance * self.options.precision**2), _FEWEST_EPOCHS)
         cost = schedule.per_epoch * self._costs.typical(min(schedule.batch_size, schedule.dealt))

@@ -20,9 +20,20 @@ class Chosen:
     """The centres of some batches, for their chain's first crop. No earlier step may drop a node."""
 
     slots: np.ndarray
-    """For each turn, the cloud of the batch that gives it."""
+    """For each turn, the cloud of the batch that gives it. One row serves all the batches, or each has its own."""
     nodes: np.ndarray
     """By batch and turn, counted within the cloud."""
+
+    @property
+    def slots_by_batch(self) -> np.ndarray:
+        return np.broadcast_to(self.slots, self.nodes.shape)
+
+    def __getitem__(self, batches: np.ndarray) -> "Chosen":
+        return Chosen(self.slots_by_batch[batches], self.nodes[batches])
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slots and the nodes, by batch and turn."""
+        return torch.tensor(self.slots_by_batch).to(device), torch.tensor(self.nodes).to(device)
 
 
 @dataclass(frozen=True)
@@ -33,9 +44,14 @@ class _GivenDraw(CentreDraw):
     nodes: Tensor
 
     def __call__(self, batches: Batches) -> tuple[Batches, Centres]:
-        counts, part = batches.part_counts(self.level), batches.part_bounds[:-1, None] + self.slots
-        place = (counts.cumsum(0) - counts)[part] + pick(self.nodes, find(self.streams, batches.streams)[1])
-        return batches, self.at(batches, place.view(-1))
+        rows = find(self.streams, batches.streams)[1]
+        return batches, self.at(batches, places(batches, self.level, pick(self.slots, rows), pick(self.nodes, rows)))
+
+
+def places(batches: Batches, level: int, slots: Tensor, nodes: Tensor) -> Tensor:
+    """Each chosen centre's place among the nodes of all the batches, whose clouds are still whole."""
+    counts = batches.part_counts(level)
+    return ((counts.cumsum(0) - counts)[batches.part_bounds[:-1, None] + slots] + nodes).view(-1)
 
 
 def new_trials(random: np.random.Generator, clouds: np.ndarray) -> Trials:
@@ -46,8 +62,8 @@ def centred(engine: Engine, trials: Trials, chosen: Chosen) -> Chain:
     """The engine's chain, for those trials alone."""
     chain, device = engine.chain, engine.skeletons.device
     at, crop = next((at, action) for at, action in chain.actions() if isinstance(action, Crop))
-    tables = (each.to(device) for each in (trials.streams, torch.tensor(chosen.slots), torch.tensor(chosen.nodes)))
-    draw = _GivenDraw(crop.draw.level, len(chosen.slots), Weights(), crop.draw.per_cloud, *tables)
+    tables = trials.streams.to(device), *chosen.tensors(device)
+    draw = _GivenDraw(crop.draw.level, chosen.nodes.shape[1], Weights(), crop.draw.per_cloud, *tables)
     step = replace(chain.steps[at], actions=(replace(crop, draw=draw),))
     return replace(chain, steps=(*chain.steps[:at], step, *chain.steps[at + 1 :]))
 

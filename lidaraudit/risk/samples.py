@@ -13,7 +13,7 @@ from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.strata import Hit, Stratum
 
 _TAIL = 0.025
-_UNSEEN = -math.log(_TAIL)  # the failures that tries which saw none must still allow for
+UNSEEN = -math.log(_TAIL)  # the failures that tries which saw none must still allow for
 _AT_ONCE = 1 << 12
 
 
@@ -30,7 +30,7 @@ class Moments:
 
     @property
     def doubt(self) -> float:
-        return 2 * math.sqrt(self.variance) + self.allowance + _UNSEEN * self.step
+        return 2 * math.sqrt(self.variance) + self.allowance + UNSEEN * self.step
 
 
 class Sample:
@@ -52,7 +52,7 @@ class Sample:
     def moments(self, *, silent: bool = False) -> Moments:
         bound = min(self.stratum.bound, self.stratum.deal.per_epoch)
         weights = np.array([hit.weight for hit in self.hits if hit.failure.silent == silent])
-        if not len(weights) and bound * self.tries <= _UNSEEN * self._heaviest:
+        if not len(weights) and bound * self.tries <= UNSEEN * self._heaviest:
             return Moments(allowance=bound)
         total = weights.sum()
         variance = (weights**2).sum() - total**2 / (self.tries + 4)  # the 4 keeps some doubt when every try fails

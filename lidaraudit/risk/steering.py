@@ -17,10 +17,10 @@ from lidaraudit.chain.weights import Weights
 from lidaraudit.results.replay import Failure
 from lidaraudit.risk.marks import ALIVE, DEAD, FREE, marks_for, uniform
 from lidaraudit.risk.thinning import Draw, Thinning
+from lidaraudit.risk.weighted import WEIGHT_UNIT, extra_units
 from lidaraudit.risk.witnesses import all_of, testimony
 
 _LEVEL, _MARK = range(11, 13)  # purposes, after those of `marks`
-_WEIGHT_UNIT = 1 << 30
 
 
 class Ledger:
@@ -63,6 +63,8 @@ class _Doom(Action):
     ledger: Ledger
 
     def __call__(self, batches: Batches) -> Batches:
+        # The crop's step has keys that no draw of nodes shares. With no crop, so has step -1.
+        batches = replace(batches.with_rows(), step=self.thinning.outline.crop_step)
         thinning, found = self.thinning, testimony(batches, self.thinning.keeps)
         chances = [all_of(found.best(level)[0], batches.parts.batch, len(batches)) for level in batches.levels]
         ends = torch.stack(chances).cumsum(0)
@@ -114,10 +116,10 @@ class _BentDraw(Action):
         place, time = arange(len(batch), batch) - pick(starts, batch), time & 0xFFFFFFFF
         gap = torch.where(place > 0, time - time.roll(1), time)
         # Each gap is shortened to what it would be if all the extra weight were still in the race.
-        extra = ((pick(weight, order) - 1) * _WEIGHT_UNIT).long()
+        extra = extra_units(pick(weight, order))
         spent = torch.cat([extra.new_zeros(1), extra.cumsum(0)])
         left = pick(nodes, batch) - place
-        pace = (left + (pick(pick(spent, starts[1:]), batch) - spent[:-1]).double() / _WEIGHT_UNIT) / (
+        pace = (left + (pick(pick(spent, starts[1:]), batch) - spent[:-1]).double() / WEIGHT_UNIT) / (
             left + weights.kinds
         )
         lasted = run_sums((gap * pace * 256).long() * (left >= pick(dropped, batch)), starts)
@@ -136,7 +138,6 @@ def steered(chain: Chain, thinning: Thinning, ledger: Ledger) -> Chain:
     steps = []
     for at, step in enumerate(chain.steps):
         actions = tuple(bent.get((at, action), action) for action in step.actions)
-        steps.append(
-            replace(step, actions=(*actions, _Doom(thinning, ledger)) if at == thinning.crop_step else actions)
-        )
+        first = (_Doom(thinning, ledger),) if at == thinning.outline.crop_step + 1 else ()
+        steps.append(replace(step, actions=(*first, *actions)))
     return replace(chain, steps=tuple(steps))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betainc
 
-from lidaraudit.chain.actions import CapNodes, DropNodes, ShrinkSuperpoints
-from lidaraudit.chain.crops import Copies, Crop, RadiusCrop
-from lidaraudit.chain.shortcut import Outline, outline_of
+from lidaraudit.chain.actions import CapNodes, DropNodes, SampleOutgoing, ShrinkSuperpoints
+from lidaraudit.chain.crops import Copies, HopCrop, RadiusCrop, ShapedCrop
+from lidaraudit.chain.shortcut import Outline
 from lidaraudit.replay.stage import Stage
 from lidaraudit.risk.nodes import positions_of
 
@@ -29,9 +29,7 @@ class Draw:
 class Thinning:
     """A batch fails with a chance of at most `factor` times the product of its crops' dangers."""
 
-    crop_step: int
-    crop: Crop | None
-    """Unless it is a `RadiusCrop`, every cloud stays whole."""
+    outline: Outline
     draws: tuple[Draw, ...]
     """Those that can drop a node."""
     keeps: dict[int, float]
@@ -50,6 +48,12 @@ class Thinning:
         return self._edgeless_factor * (2 if self.top_nodes > 1 else 1)
 
     @property
+    def centre_factor(self) -> float:
+        """Weights make a choice of centres at most this much likelier. Their parts above 1 sum to `kinds`."""
+        crop = self.outline.crop
+        return math.exp(crop.draw.weights.kinds) if isinstance(crop, ShapedCrop) else 1.0
+
+    @property
     def per_top_node(self) -> float:
         """A crop with too few top-level nodes has a danger of at least this to the power of their number."""
         return self._edgeless_factor ** (-1 / (self.top_nodes - 1)) if self.top_nodes > 1 else 0.0
@@ -57,13 +61,16 @@ class Thinning:
 
 def thinning_of(stage: Stage) -> Thinning | None:
     """None when nothing can be proved about the chain."""
-    outline, setting = outline_of(stage.engine.chain), stage.engine.chain.setting
+    outline, setting = Outline.of(stage.engine.chain), stage.engine.chain.setting
     if outline is None:
         return None
     shrinks = any(isinstance(action, ShrinkSuperpoints) for _, action in outline.before)
-    if setting.rules.skips_unchanged_levels and shrinks and not isinstance(outline.crop, RadiusCrop):
+    shaped, level = isinstance(outline.crop, ShapedCrop), outline.crop.draw.level if outline.crop else 1
+    if setting.rules.skips_unchanged_levels and shrinks and not (shaped and level == 1):
         return None  # nothing gives SPT 3 its links back
     draws = tuple(_possible_draws(outline, stage))
+    if (level > 1 and not shaped) or not _edge_draws_are_safe(outline, draws):
+        return None
     keeps, independence = dict.fromkeys(range(1, setting.top + 1), 1.0), 1.0
     for draw in draws:
         keeps[draw.action.level] *= draw.kept
@@ -71,7 +78,16 @@ def thinning_of(stage: Stage) -> Thinning | None:
         independence *= _cost_of_independence(1 - draw.kept, kinds)
     actions = [draw.action for draw in draws]
     needed = _top_nodes_needed(actions, setting.top) if setting.rules.skips_unchanged_levels else 1
-    return None if needed is None else Thinning(outline.crop_step, outline.crop, draws, keeps, independence, needed)
+    return None if needed is None else Thinning(outline, draws, keeps, independence, needed)
+
+
+def _edge_draws_are_safe(outline: Outline, draws: tuple[Draw, ...]) -> bool:
+    """Whether they change no verdict: each leaves an edge where it found one, and no node is dropped afterwards."""
+    node_draws = outline.thinnings.index((draws[-1].step, draws[-1].action)) + 1 if draws else 0
+    return all(
+        earlier >= node_draws and (not isinstance(action, SampleOutgoing) or action.quota.n_min > 0)
+        for earlier, action in outline.edge_draws
+    )
 
 
 def _cost_of_independence(ratio: float, kinds: int) -> float:
@@ -91,14 +107,22 @@ def _most_nodes(outline: Outline, stage: Stage) -> dict[int, int]:
     crop, skeletons = outline.crop, stage.engine.skeletons
     width = min(stage.schedule.batch_size, stage.schedule.dealt)
     each = {at: int(level.count.max()) for at, level in skeletons.levels.items()}
+    if isinstance(crop, HopCrop):
+        return {at: count * (crop.draw.k if crop.disjoint else min(crop.draw.k, width)) for at, count in each.items()}
     if not isinstance(crop, RadiusCrop):
         return {at: count * width * (crop.draw.k if isinstance(crop, Copies) else 1) for at, count in each.items()}
     parts = crop.draw.k * (width if stage.engine.chain.setting.rules.crops_across_clouds else 1)
-    each = {at: min(count, crop.nearest or count) for at, count in each.items()}
+    level = crop.draw.level
+    each = _at_most(each, crop.nearest or each[level], level)
     if any(isinstance(draw, CapNodes) and draw.cap < parts * each[draw.level] for _, draw in outline.thinnings):
-        densest = max(_most_within(positions_of(skeletons, 1, cloud), crop.radius) for cloud in range(len(stage.paths)))
-        each = {at: min(count, densest) for at, count in each.items()}
+        clouds = (positions_of(skeletons, level, cloud) for cloud in range(len(stage.paths)))
+        each = _at_most(each, max(_most_within(positions, crop.radius) for positions in clouds), level)
     return {at: parts * count for at, count in each.items()}
+
+
+def _at_most(counts: dict[int, int], most: int, level: int) -> dict[int, int]:
+    """A limit on one level's nodes also holds for the levels above it."""
+    return {at: min(count, most) if at >= level else count for at, count in counts.items()}
 
 
 def _possible_draws(outline: Outline, stage: Stage) -> Iterator[Draw]:
@@ -108,7 +132,7 @@ def _possible_draws(outline: Outline, stage: Stage) -> Iterator[Draw]:
         left = nodes - int(nodes * draw.ratio) if isinstance(draw, DropNodes) else min(nodes, draw.cap)
         if isinstance(draw, DropNodes) or left < nodes:
             yield Draw(step, draw, 1 - draw.ratio if isinstance(draw, DropNodes) else left / nodes)
-        most = {at: min(count, left) if at >= draw.level else count for at, count in most.items()}
+        most = _at_most(most, left, draw.level)
 
 
 def _most_within(positions: np.ndarray, radius: float) -> int:
