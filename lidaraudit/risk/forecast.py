@@ -1,7 +1,7 @@
 """Forecast a whole run: every epoch of training and validation, and the test at its end."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lidaraudit.progress import Progress, quiet
@@ -9,6 +9,7 @@ from lidaraudit.replay.stage import Stages
 from lidaraudit.results.risk import CauseRisk, Chance, CloudRisk, RiskResult
 from lidaraudit.risk.centres import dangerous_centres, outline
 from lidaraudit.risk.estimate import Estimate, Estimator
+from lidaraudit.risk.last_batches import riskier_last_batch
 from lidaraudit.risk.options import RiskOptions
 
 _SMALLEST = 1e-15  # no bound is reported as lower: the engine itself follows SPT no more closely
@@ -17,9 +18,18 @@ _LEAST_MAPPED_SHARE = 0.01
 
 
 def forecast(
-    stages: Stages, epochs: int, options: RiskOptions | None = None, progress: Progress = quiet, *, mapped: bool = True
+    stages: Stages,
+    epochs: int,
+    options: RiskOptions | None = None,
+    progress: Progress = quiet,
+    *,
+    mapped: bool = True,
+    last_batches: Sequence[int] = (),
 ) -> RiskResult:
-    """With no remedies. Ctrl-C gives what is known so far. `mapped` also finds each cloud's dangerous centres."""
+    """With no remedies. Ctrl-C gives what is known so far. `mapped` also finds each cloud's dangerous centres.
+
+    `last_batches` are other sizes that the last batch may have. They are forecast when the run as counted is below.
+    """
     began, options = time.perf_counter(), options or RiskOptions()
     estimates = {split: Estimate(stage) for split, stage in stages.by_split.items()}
     passes = {split: 1 if split == "test" else epochs for split in estimates}
@@ -33,6 +43,10 @@ def forecast(
     result = _result(estimates, passes, epochs, options.max_risk)
     clouds = list(result.clouds)
     try:
+        if result.verdict == "below" and "train" in estimates and not interrupted:
+            evaluation = _chances({split: each for split, each in estimates.items() if split != "train"}, epochs)[1]
+            other = riskier_last_batch(estimates["train"], last_batches, evaluation, epochs, options, progress)
+            result = replace(result, other_last_batch=other)
         for at, cloud in _mapped(clouds, estimates, options) if mapped and not interrupted else ():
             clouds[at] = cloud
             progress("Mapping dangerous centres", at + 1, len(clouds))
@@ -50,18 +64,24 @@ def forecast(
     )
 
 
-def _result(estimates: dict[str, Estimate], passes: dict[str, int], epochs: int, max_risk: float) -> RiskResult:
+def _chances(estimates: dict[str, Estimate], epochs: int) -> tuple[Chance, Chance]:
+    """Of a crash in one epoch of those splits, and in the whole run."""
     per_epoch = Chance(high=_SMALLEST)
+    for split, estimate in estimates.items():
+        per_epoch = per_epoch if split == "test" else per_epoch.either(estimate.per_epoch())
+    test = estimates["test"].per_epoch() if "test" in estimates else Chance()
+    return per_epoch, per_epoch.repeated(epochs).either(test)
+
+
+def _result(estimates: dict[str, Estimate], passes: dict[str, int], epochs: int, max_risk: float) -> RiskResult:
+    per_epoch, per_run = _chances(estimates, epochs)
     clouds: list[CloudRisk] = []
     causes: list[CauseRisk] = []
     for split, estimate in estimates.items():
-        chance = estimate.per_epoch()
-        per_epoch = per_epoch if split == "test" else per_epoch.either(chance)
         by_cloud, by_cause = estimate.blame()
         paths = estimate.stage.paths
         clouds += [CloudRisk(paths[cloud], split, rate * passes[split]) for cloud, rate in by_cloud.items()]
         causes += [CauseRisk(split, failure, rate * passes[split]) for failure, rate in by_cause.items()]
-    per_run = per_epoch.repeated(epochs).either(estimates["test"].per_epoch() if "test" in estimates else Chance())
     total, train = sum(cause.share for cause in causes), estimates.get("train")
     silent = train.rate(silent=True) if train else Chance()
     return RiskResult(
