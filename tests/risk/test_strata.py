@@ -7,14 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lidaraudit.chain.ragged import Workspace
+from lidaraudit.chain.shortcut import Outline
 from lidaraudit.formats.cloud import Children, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.progress import quiet
 from lidaraudit.risk import kinds
 from lidaraudit.risk.bound import survey
 from lidaraudit.risk.costs import Costs
+from lidaraudit.risk.given import Chosen
 from lidaraudit.risk.samples import Sample
 from lidaraudit.risk.strata import Covering, Joined, Pooled, Sparse, Steered
+from lidaraudit.risk.weighted import weighted_ratios
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, step, stock_chain
 from tests.risk.support import all_strays, constructed, forecast_of, huddle, stages_of, with_pairs, with_strays
 
@@ -54,6 +58,10 @@ def heavy_strays(generation):
     return [with_heavy_end(with_strays(f"{n}.h5", generation, nodes, 4), 2) for n, nodes in enumerate((8, 12, 20))]
 
 
+def one_heavy_stray(generation):
+    return [with_heavy_end(with_strays(f"{nodes}.h5", generation, nodes, 1), 1) for nodes in (5, 9, 13)]
+
+
 def heavy_middle(generation):
     """Only a crop on the last node covers the cloud."""
     xy = [*((x, y) for x in (-40, 40) for y in range(4)), (0, 0)]
@@ -77,10 +85,11 @@ def unthinned(**crop):
 
 
 CASES = {
-    "by size": (heavy_strays, (2, 3), unthinned(k=3, by_size=True), {}, Sparse),
+    "by size": (heavy_strays, (3,), unthinned(k=3, by_size=True), {}, Sparse),
+    "one centre by size": (one_heavy_stray, (2,), unthinned(k=1, by_size=True), {}, Sparse),
     "by size, covering": (heavy_middle, (3,), [VOXELS, *unthinned(by_size=True)], {}, Covering),
     "by class": (sparse_tiles, (2,), stock_chain(r=15, k=1, by_size=True, by_class=True), {}, Sparse),
-    "pooled by size": (heavy_strays, (2, 3), unthinned(by_size=True, use_batch=False), {"drop_last": True}, Pooled),
+    "pooled by size": (heavy_strays, (3,), unthinned(by_size=True, use_batch=False), {"drop_last": True}, Pooled),
     "pooled in order": (lattices, (3,), stock_chain(r=25, use_batch=False), {"batching": "sequential"}, Pooled),
     "pooled in buckets": (lattices, (2,), hops(2, use_batch=False), {"batching": "bucket", "drop_last": True}, Pooled),
     "pooled and joined": (lattices, (3,), stock_chain(r=25, use_batch=False, disjoint=False), {}, Pooled),
@@ -113,6 +122,23 @@ def test_the_strata_agree_with_plain_replay(monkeypatch, case, generation):
     error = math.sqrt(variance + seen / EPOCHS)
     assert abs(mean - seen) < 4 * error < 0.45 * seen
     assert seen <= found.bound
+
+
+@pytest.mark.parametrize("use_batch", [True, False])
+def test_the_ratio_of_weighted_centres_is_how_often_the_engine_draws_them(use_batch):
+    paths = [with_heavy_end(constructed(f"{nodes}.h5", 2, huddle(nodes), []), 1) for nodes in (2, 3)]
+    chain = unthinned(k=3, by_size=True, use_batch=use_batch)
+    stage = stages_of(paths, chain, 2, batching="sequential").by_split["train"]
+    engine, outline = stage.engine, Outline.of(stage.engine.chain)
+    trials = stage.schedule.trials(0, 20_000).to(engine.skeletons.device)
+    _, centres = outline.crop.draw(outline.up_to_crop(engine.start(trials, Workspace())))
+    drawn = centres.slot, centres.node - engine.skeletons.levels[1].start[centres.cloud]
+    choices, counts = np.unique(np.hstack([each.view(-1, 3).cpu() for each in drawn]), axis=0, return_counts=True)
+    ratios, _ = weighted_ratios(engine, outline, np.tile([0, 1], (len(choices), 1)), Chosen(*np.hsplit(choices, 2)))
+    expected = ratios * len(trials) / len(choices)
+    assert ratios.max() > 1.4 * ratios.min()
+    assert ratios.mean() == pytest.approx(1)
+    assert (abs(counts - expected) < 4 * np.sqrt(expected)).all()
 
 
 @pytest.mark.parametrize(("generation", "chain"), [(2, stock_chain(k=5, by_size=True)), (3, hops(3, k=5))])
