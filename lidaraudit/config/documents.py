@@ -1,5 +1,6 @@
 """One YAML file as plain values, read as OmegaConf reads it but within limits."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ MAX_BYTES = 1_000_000
 MAX_NODES = 50_000
 MAX_DEPTH = 40
 MAX_SCALAR_LENGTH = 20_000
+
+_ODD_SPACE = r"[\xa0\xad\u1680\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,7 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
         if isinstance(node, yaml.ScalarNode):
             if len(node.value) > MAX_SCALAR_LENGTH:
                 raise ValueError(f"a value is longer than {MAX_SCALAR_LENGTH:,} characters")
-            if parent is not None and index is None and "\xa0" in node.value:  # The key would be missed in silence.
-                raise ValueError(f"the key on line {node.start_mark.line + 1} holds a non-breaking space")
+            _refuse_odd_spaces(node, is_key=parent is not None and index is None)
             self._count(len(node.value) // 100, 0)  # Long text costs as much as several values.
         self._extents[node] = (self.nodes - before, self._deepest - self._depth)
         self._deepest = max(self._deepest, deepest)
@@ -61,6 +63,14 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         if self.nodes > MAX_NODES:
             raise ValueError(f"it holds more than {MAX_NODES:,} values")
+
+
+def _refuse_odd_spaces(node: yaml.ScalarNode, *, is_key: bool) -> None:
+    """YAML takes them for letters, so a key that has one in or beside it would be missed in silence."""
+    pattern = _ODD_SPACE if is_key else f"(?:(?<=:)|(?<=^-)|^){_ODD_SPACE}"
+    if (is_key or not node.style) and (found := re.search(pattern, node.value)):
+        what = "a non-breaking space" if found[0] == "\xa0" else f"the invisible character U+{ord(found[0]):04X}"
+        raise ValueError(f"{'the key on ' * is_key}line {node.start_mark.line + 1} holds {what}")
 
 
 def read_document(path: Path) -> Document:

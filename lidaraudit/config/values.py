@@ -56,6 +56,8 @@ def share(value: Any) -> float:
     exact = _decimal(written.removesuffix("%"), wanted) / (100 if written.endswith("%") else 1)
     if not 0 <= exact <= 1:
         raise ValueError(wanted)
+    if exact == 1 and not written.endswith("%"):  # It is usually meant as 1%, and would let every run pass.
+        raise ValueError("written as 1% or as 100%, since 1 could mean either")
     return float(exact)
 
 
