@@ -30,7 +30,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
-from lidaraudit.results.audit import Audit, Status
+from lidaraudit.results.audit import Audit, Status, Verdict
 from lidaraudit.results.replay import Reproduction
 
 if TYPE_CHECKING:
@@ -40,6 +40,7 @@ __all__ = [
     "Audit",
     "AuditError",
     "Status",
+    "Verdict",
     "fix",
     "gate",
     "render",

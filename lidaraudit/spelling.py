@@ -12,6 +12,12 @@ def counted(amount: int, noun: str) -> str:
     return f"{amount:,} {noun if amount == 1 else plural(noun)}"
 
 
+def joined(items: Iterable[object], limit: int = 8) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append, with its leading space. Empty when no known name is close."""
     spellings = {each.lower(): each for each in known}

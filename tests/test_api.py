@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from lidaraudit import api
-from tests.paths import ROOT, SAMPLE
+from tests.paths import ROOT, SAMPLE, SYNTHETIC
 
 CONFIG = SAMPLE / "config.yaml"
 QUICK_FORECAST = {"effort": 0.02, "remedies": False}
@@ -19,13 +19,14 @@ def test_the_example_in_the_docs(capsys):
     assert "fails again" in Path("case.html").read_text(encoding="utf-8")
 
 
-def test_the_gate_replays_from_the_clouds_that_its_scan_read():
+def test_a_run_replays_from_the_clouds_that_its_checks_read():
     def stages(command, **options):
         seen = set()
         command(SAMPLE, config=CONFIG, epochs=1, cache=False, progress=lambda stage, *_: seen.add(stage), **options)
         return seen
 
-    assert "Reading clouds" in stages(api.replay) - stages(api.gate, **QUICK_FORECAST)
+    for seen in (stages(api.replay), stages(api.gate, **QUICK_FORECAST)):
+        assert "Scanning" in seen and "Reading clouds" not in seen
 
 
 def test_the_gate_agrees_with_its_two_halves_with_a_cold_or_a_warm_cache():
@@ -43,7 +44,7 @@ def test_nothing_is_read_from_or_written_to_the_working_folder_unasked():
 
 
 def test_what_a_short_gate_leaves_out():
-    audit = api.gate(SAMPLE, config=CONFIG, epochs=2, **QUICK_FORECAST)
+    audit = api.gate(SYNTHETIC / "spt2.0" / "town_a.h5", config=CONFIG, epochs=2, **QUICK_FORECAST)
     assert "The config trains for 800 epochs; 2 were asked for." in audit.not_checked
     assert "The val chain was not run: it has no clouds." in audit.not_checked
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import worst_first
+from lidaraudit.audit.scanning import CloudCheck, lacks_clouds
 from lidaraudit.dataset.layout import absolute
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
@@ -25,9 +26,18 @@ def run_fix(job: Job, out: Path | None, progress: Progress, *, dry_run: bool) ->
         check_output(out, [*paths, *([dataset.root] if in_tree and dataset.root else [])], dataset)
     elif not dry_run:
         raise AuditError("No folder was named to write to. Give one with --out, or pass --dry-run.")
-    from lidaraudit.repair.fix import plan_repairs
+    if lacks_clouds(job):
+        audit = job.audit().leaving_out(*dataset.not_checked, "Nothing was written.")
+        return replace(audit, rerun=(*audit.rerun, *(("--out", str(out)) if out else ()), *["--dry-run"] * dry_run))
+    from lidaraudit.replay.store import SkeletonStore
 
-    repairs = plan_repairs(dataset, config, options, job.risk_options(), drop_level, progress)
+    options.epochs_of(config)  # Bad values are refused before the long work.
+    risk = job.risk_options()
+    with SkeletonStore(dataset, config, options) as store:
+        check = CloudCheck(job, store, progress)
+        from lidaraudit.repair.fix import plan_repairs
+
+        repairs = plan_repairs(dataset, config, options, risk, drop_level, store, progress)
     tree, out = plan_tree(dataset, paths, repairs.removed), None if dry_run else out
     with new_folder(out) if out else nullcontext() as draft:
         pruned, failed = write_copy(
@@ -39,7 +49,7 @@ def run_fix(job: Job, out: Path | None, progress: Progress, *, dry_run: bool) ->
             workers=options.workers,
             progress=progress,
         )
-        if path := next(filter(repairs.store.changed, repairs.removed), None):
+        if path := next(filter(store.changed, repairs.removed), None):
             raise AuditError(f"{path} changed while it was being repaired. Run fix again.")
         result = FixResult(
             out=out,
@@ -62,4 +72,8 @@ def run_fix(job: Job, out: Path | None, progress: Progress, *, dry_run: bool) ->
     if unrepaired := sum(finding.path in repairs.removed for finding in failed):
         notes.append(f"The risk that is left counts {unrepaired:,} cloud(s) as pruned that could not be.")
     findings = worst_first(dict.fromkeys(found))
-    return replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
+    audit = replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
+    if result.dataset:  # The copy is written, so what is unknown is settled on that.
+        given = {name: value for name, value in job.given.items() if name != "drop_level"}
+        audit = replace(audit, rerun=job.words("gate", [result.dataset], given))
+    return check.added_to(audit if result.dataset else replace(audit, rerun=(*audit.rerun, "--dry-run")))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lidaraudit.audit.commands import flag_words, path_words
 from lidaraudit.audit.job import Job
-from lidaraudit.config.values import hyphenated
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.progress import Progress
@@ -24,9 +24,7 @@ _SHARED_WITH_FIX = (
 )
 
 
-def with_forecast(
-    job: Job, audit: Audit, options: ReplayOptions, progress: Progress, store: "SkeletonStore | None" = None
-) -> Audit:
+def with_forecast(job: Job, audit: Audit, options: ReplayOptions, progress: Progress, store: "SkeletonStore") -> Audit:
     config, risk = job.needed_config(), job.risk_options()
     from lidaraudit.risk.run import forecast_dataset
 
@@ -45,13 +43,10 @@ def with_forecast(
 
 
 def _fix_arguments(job: Job) -> Iterator[str]:
-    yield from (f"./{path}" if str(path).startswith("-") else str(path) for path in job.settings["paths"])
-    for name in _SHARED_WITH_FIX:
-        flag, value = "--set" if name == "overrides" else f"--{hyphenated(name)}", job.settings.get(name, ())
-        if isinstance(value, bool):
-            yield from [flag] * value
-        elif name != "epochs" or value != job.needed_config().max_epochs:
-            yield from (word for each in (value if isinstance(value, tuple) else [value]) for word in (flag, str(each)))
+    shared = {name: job.settings[name] for name in _SHARED_WITH_FIX if job.settings.get(name) is not None}
+    if shared.get("epochs") == job.needed_config().max_epochs:
+        shared.pop("epochs", None)
+    yield from (*path_words(job.settings["paths"]), *flag_words(shared))
     inputs = [*job.settings["paths"], *filter(None, [job.dataset.root])]
     yield from ("--out", str(free_output("repaired", inputs, job.dataset)))
 

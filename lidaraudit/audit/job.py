@@ -1,11 +1,12 @@
 """One run's settings, config and dataset, found and checked before any long work starts."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from lidaraudit.audit.commands import flag_words, path_words
 from lidaraudit.checks.options import ScanOptions
 from lidaraudit.checks.thresholds import Thresholds
 from lidaraudit.config.settings import (
@@ -13,18 +14,22 @@ from lidaraudit.config.settings import (
     PathLike,
     Paths,
     SettingsFile,
+    find_settings,
     load_settings,
     merge,
     read_values,
 )
-from lidaraudit.config.training import TrainingConfig
+from lidaraudit.config.training import FEATURE_LISTS, LOAD_KEYS, TrainingConfig
 from lidaraudit.dataset.discover import discover
 from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
+from lidaraudit.findings import Unknown
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.results.audit import Audit
 from lidaraudit.risk.options import RiskOptions
 from lidaraudit.spelling import unknown_name
+
+_EPOCHS = ("--set", "trainer.max_epochs=N")
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,45 @@ class Job:
     settings_file: Path | None
     config: TrainingConfig | None
     dataset: Dataset
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that did not come from the file."""
 
     def audit(self) -> Audit:
         """The audit before anything has run."""
-        return Audit(self.command, fail_on=self.settings.get("fail_on", "error"), settings_file=self.settings_file)
+        return Audit(
+            self.command,
+            fail_on=self.settings.get("fail_on", "error"),
+            settings_file=self.settings_file,
+            input_unknowns=(*self.dataset.unknowns, *self._config_unknowns()),
+            rerun=self.words(self.command, self.settings["paths"], self.given),
+        )
+
+    def words(self, command: str, paths: Iterable[Path], given: Mapping[str, Any]) -> tuple[str, ...]:
+        """A command line that reads the same settings file as this job."""
+        found = None
+        with suppress(AuditError):
+            found = find_settings()
+        file = ("--settings", *path_words([self.settings_file])) if self.settings_file else ("--no-settings",)
+        return (
+            "lidaraudit",
+            command,
+            *path_words(paths),
+            *flag_words(given),
+            *(file if self.settings_file != found else ()),
+        )
+
+    def _config_unknowns(self) -> Iterator[Unknown]:
+        if not (config := self.config):
+            return
+        for key in config.unresolved:
+            if key.removeprefix("datamodule.") in (*FEATURE_LISTS, *LOAD_KEYS, "num_classes"):
+                reason = f"Only training can resolve {key}, so the clouds were not checked against it."
+                yield Unknown(reason, "Give its value in place of VALUE", ("--set", f"{key}=VALUE"))
+        # Elsewhere --epochs says what the verdict is about. In a gate it only shortens the replay.
+        unbounded = config.endless or (self.command == "gate" and config.max_epochs is None)
+        if unbounded and _judges_a_run(self.command, self.settings):
+            reason = f"{config.source} does not say how long training runs, and the risk grows with every epoch."
+            yield Unknown(reason, "Give the most epochs that you will train in place of N", _EPOCHS)
 
     @contextmanager
     def on(self, scheduler: str | None) -> Iterator["Job"]:
@@ -65,10 +105,10 @@ class Job:
         return RiskOptions(**self._among(RiskOptions))
 
     def _among(self, options: type) -> dict[str, Any]:
-        return {field.name: self.settings[field.name] for field in fields(options) if field.name in self.settings}
+        return {each.name: self.settings[each.name] for each in fields(options) if each.name in self.settings}
 
     def _thresholds(self) -> Thresholds:
-        defaults = {field.name.replace("_", "-"): field.default for field in fields(Thresholds)}
+        defaults = {each.name.replace("_", "-"): each.default for each in fields(Thresholds)}
         values: dict[str, Any] = {}
         for name, value in self.settings.get("thresholds", {}).items():
             if name not in defaults:
@@ -109,5 +149,16 @@ def prepare(
         from lidaraudit.config.load import load_config
 
         config = load_config(values["config"], values["overrides"])
-    dataset = discover(values["paths"], config=config, hash_name=values.get("hash"), cloud_list=values.get("clouds"))
-    return Job(command, values, file, config, dataset)
+    dataset = discover(
+        values["paths"],
+        config=config,
+        hash_name=values.get("hash"),
+        cloud_list=values.get("clouds"),
+        whole_run=_judges_a_run(command, values),
+    )
+    return Job(command, values, file, config, dataset, read_values(given, schema))
+
+
+def _judges_a_run(command: str, settings: Mapping[str, Any]) -> bool:
+    """Rather than just the files that it is given."""
+    return command != "scan" and not (command == "gate" and settings.get("scan_only"))

@@ -43,8 +43,8 @@ class Policy:
         self._anchors = set(inputs) if job.dataset.root is None else {absolute(job.dataset.root)}
 
     def judge(self, audit: Audit) -> Audit:
-        """The audit with its scan's and its replay's findings sorted into those that count and those that do not."""
-        replayed = audit.replay.findings if audit.replay else ()
+        """The audit with its scan's findings sorted into those that count and those that do not. Its own all count."""
+        replayed = audit.findings
         scanned = audit.scan.findings if audit.scan else ()
         # Where both report one fault, the scan's words are kept and the replay's force.
         binding = {(finding.check, finding.path) for finding in replayed}

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from lidaraudit.audit.forecasting import with_forecast
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy, worst_first
-from lidaraudit.checks.options import CloudHook
-from lidaraudit.checks.registry import all_checks, choose_checks
+from lidaraudit.audit.scanning import CloudCheck, lacks_clouds, scan_files
 from lidaraudit.dataset.stages import stage_clouds
 from lidaraudit.errors import AuditError
+from lidaraudit.findings import Unknown
 from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress
 from lidaraudit.replay.options import ReplayOptions
@@ -20,30 +20,53 @@ from lidaraudit.results.audit import Audit
 if TYPE_CHECKING:
     from lidaraudit.replay.store import SkeletonStore
 
+_NOT_PREPROCESSED = Unknown(
+    "The gate replayed nothing: there are no preprocessed clouds.",
+    "Let SPT preprocess the tiles, then run this again. Until then, you can gate the raw tiles alone",
+    ("--scan-only",),
+)
+
 
 def run_scan(job: Job, progress: Progress, *, update_baseline: bool) -> Audit:
     policy = Policy(job, update_baseline=update_baseline)
-    audit = policy.judge(_scan(job, progress))
+    audit = policy.judge(scan_files(job, progress))
     if job.command == "gate":
-        return _leaving_out(audit, "No batch was replayed, because of --scan-only.")
+        return audit.leaving_out("No batch was replayed, because of --scan-only.")
     if job.dataset.clouds:
-        return _leaving_out(audit, "No batch was replayed, so training may still crash. `lidaraudit gate` does both.")
+        return audit.leaving_out("No batch was replayed, so training may still crash. `lidaraudit gate` does both.")
     return audit
 
 
 def run_replay(job: Job, progress: Progress, command_line: Sequence[str], spt: Spt | None = None) -> Audit:
-    audit = _replay(job, job.audit(), job.replay_options(command_line), progress, spt=spt)
+    from lidaraudit.replay.store import SkeletonStore
+
+    config, options = job.needed_config(), job.replay_options(command_line)
+    if lacks_clouds(job):
+        return job.audit().leaving_out(*job.dataset.not_checked)
+    options.epochs_of(config)  # A bad value is refused before the long work.
+    with SkeletonStore(job.dataset, config, options) as store:
+        check = CloudCheck(job, store, progress)
+        audit = check.added_to(_replay(job, job.audit(), options, progress, store, spt), own_code=bool(spt))
     if audit.passed and audit.replay and not audit.replay.train.batches:
         return replace(audit, error="There was no training batch to replay.")
     return audit
 
 
 def run_risk(job: Job, progress: Progress) -> Audit:
-    audit = with_forecast(job, job.audit(), job.replay_options(()), progress)
+    from lidaraudit.replay.store import SkeletonStore
+
+    config, options = job.needed_config(), job.replay_options(())
+    if lacks_clouds(job):
+        return job.audit().leaving_out(*job.dataset.not_checked)
+    options.epochs_of(config)  # Bad values are refused before the long work.
+    job.risk_options()
+    with SkeletonStore(job.dataset, config, options) as store:
+        check = CloudCheck(job, store, progress)
+        audit = with_forecast(job, job.audit(), options, progress, store)
     risk = audit.risk
     assert risk is not None
-    audit = replace(audit, findings=worst_first(dict.fromkeys((*job.dataset.findings, *risk.findings))))
-    audit = _leaving_out(audit, *job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
+    audit = check.added_to(replace(audit, findings=worst_first(dict.fromkeys((*job.dataset.findings, *risk.findings)))))
+    audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
     if not risk.training_clouds:
         return replace(audit, risk=None, error="There is nothing to forecast: no training cloud is usable.")
     return audit
@@ -57,18 +80,21 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
     config, options = job.needed_config(), job.replay_options(command_line)
     policy = Policy(job, update_baseline=update_baseline)
     job.risk_options()  # A bad value is refused before the long work.
+    if lacks_clouds(job) or not job.dataset.clouds:
+        audit = scan_files(job, progress).leaving_out("No training batch was replayed.")
+        return policy.judge(audit if job.dataset.unknowns else replace(audit, input_unknowns=(_NOT_PREPROCESSED,)))
     with ExitStack() as stack:
         store, obstacle = None, ""
         try:
             store = stack.enter_context(SkeletonStore(job.dataset, config, options))
         except AuditError as error:
             obstacle = str(error)
-        audit = _scan(job, progress, CloudHook(*store.hook) if store and store.hook else None)
+        audit = scan_files(job, progress, store)
         # Whatever stops the replay, the scan's findings are still worth having, and often explain it.
         try:
             if store and not audit.interrupted:
                 audit = _replay(job, audit, options, progress, store)
-            if audit.replay and audit.replay.train.batches and not audit.replay.stopped:
+            if store and audit.replay and audit.replay.train.batches and not audit.replay.stopped:
                 audit = with_forecast(job, audit, options, progress, store)
         except AuditError as error:
             obstacle = str(error)
@@ -76,46 +102,24 @@ def run_gate(job: Job, progress: Progress, command_line: Sequence[str], *, updat
         except KeyboardInterrupt:
             audit = replace(audit, interrupted=True)
     if not (audit.replay and audit.replay.train.batches):
-        audit = _leaving_out(audit, "No training batch was replayed.")
+        audit = audit.leaving_out("No training batch was replayed.")
         # Damaged clouds are findings, which no setting can accept. That is a verdict on the data, as in a replay.
         damaged = audit.replay and any(finding.severity == "error" for finding in audit.replay.findings)
         if not (audit.interrupted or damaged):
-            if not job.dataset.clouds:
-                obstacle = "There are no preprocessed clouds. To gate raw tiles alone, give --scan-only."
             audit = replace(audit, error=f"The gate replayed nothing. {obstacle or 'No training cloud is usable.'}")
     return policy.judge(audit)
 
 
-def _scan(job: Job, progress: Progress, hook: CloudHook | None = None) -> Audit:
-    from lidaraudit.checks.scan import scan_dataset
-
-    options = job.scan_options()
-    checks = tuple(check.name for check in choose_checks(options.select, options.ignore))
-    result = scan_dataset(job.dataset, job.config, options, progress, hook)
-    reasons: dict[str, list[str]] = {}
-    for each in result.skipped:
-        reasons.setdefault(each.reason, []).append(each.check)
-    skipped = [f"Skipped {', '.join(names)}: {reason}." for reason, names in reasons.items()]
-    if off := [check.name for check in all_checks() if check.name not in checks]:
-        skipped.append(f"Switched off: {', '.join(off)}.")
-    audit = replace(job.audit(), scan=result, checks=checks, interrupted=bool(result.stopped))
-    return _leaving_out(audit, *skipped, *result.not_checked)
-
-
 def _replay(
-    job: Job,
-    audit: Audit,
-    options: ReplayOptions,
-    progress: Progress,
-    store: "SkeletonStore | None" = None,
-    spt: Spt | None = None,
+    job: Job, audit: Audit, options: ReplayOptions, progress: Progress, store: "SkeletonStore", spt: Spt | None = None
 ) -> Audit:
     config = job.needed_config()
     if spt:
         from lidaraudit.live.run import replay_live
 
-        result = replay_live(job.dataset, config, options, spt, progress)
-        audit = replace(audit, case_flags=("--spt", str(spt.checkout), "--python", spt.python))
+        result = replay_live(store, config, options, spt, progress)
+        flags = ("--spt", str(spt.checkout), "--python", spt.python)
+        audit = replace(audit, case_flags=flags, rerun=(*audit.rerun, *flags))
     else:
         from lidaraudit.replay.run import replay_dataset
 
@@ -125,15 +129,12 @@ def _replay(
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")
     if config.max_epochs and result.epochs_planned < config.max_epochs:
         shortfall = f"The config trains for {config.max_epochs:,} epochs; {result.epochs_planned:,} were asked for."
-        audit = _leaving_out(audit, shortfall)
-    return _leaving_out(audit, *job.dataset.not_checked, *result.not_checked, *_idle_chains(job))
+        audit = audit.leaving_out(shortfall)
+    return audit.leaving_out(*job.dataset.not_checked, *result.not_checked, *_idle_chains(job))
 
 
 def _idle_chains(job: Job) -> list[str]:
+    """In a dataset tree these are unknowns. Loose clouds stand for training alone."""
     config = job.needed_config()
     stages = stage_clouds(job.dataset, config)
     return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not stages.get(split)]
-
-
-def _leaving_out(audit: Audit, *sentences: str) -> Audit:
-    return replace(audit, not_checked=tuple(dict.fromkeys((*audit.not_checked, *sentences))))

@@ -28,8 +28,6 @@ class Rules:
     """`SampleEdges` applies the top level's bounds to every level named."""
     skips_equal_sub_levels: bool
     """`SampleSubNodes` does nothing when `low == high`."""
-    nano_leaves_out_voxels: bool
-    """Nano models do not load level 0."""
     widens_on_load: bool
     """Every integer key is loaded as int64."""
     takes_dtype_names: bool
@@ -59,7 +57,6 @@ RULES: dict[Generation, Rules] = {
         clamps_crop_level=True,
         samples_edges_by_top_bounds=False,
         skips_equal_sub_levels=False,
-        nano_leaves_out_voxels=False,
         widens_on_load=True,
         takes_dtype_names=False,
         takes_key_lists=False,
@@ -80,7 +77,6 @@ RULES: dict[Generation, Rules] = {
         clamps_crop_level=False,
         samples_edges_by_top_bounds=True,
         skips_equal_sub_levels=True,
-        nano_leaves_out_voxels=True,
         widens_on_load=False,
         takes_dtype_names=True,
         takes_key_lists=True,

@@ -9,16 +9,29 @@ from lidaraudit.checks.settings import Settings, needs
 from lidaraudit.checks.survey import Cloud
 from lidaraudit.checks.terrain import NEEDS_CROP
 from lidaraudit.checks.wording import island_problem, levels_named, place_of
+from lidaraudit.dataset.stages import stages_of
+from lidaraudit.findings import Severity
 from lidaraudit.spelling import counted
 
 _REMAKE = "Delete the cloud, so that SPT makes it again."
 
 
-def _as_one(faults: Sequence[KeyFault]) -> Iterator[Problem]:
+def _as_one(faults: Sequence[KeyFault], severity: Severity | None = None) -> Iterator[Problem]:
     """One bad value spreads to the levels above it, so a cloud's faults of one kind make one finding."""
     if faults:
-        place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(fault.key for fault in faults))
-        yield Problem(" ".join(f"Level {fault.level}: {fault.message}" for fault in faults), place)
+        place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(f.key for f in faults if f.key))
+        yield Problem(
+            " ".join(f"Level {f.level}: {f.message}" if f.key else f.message for f in faults), place, severity=severity
+        )
+
+
+def _by_loading(
+    faults: Sequence[KeyFault], cloud: Cloud, settings: Settings, doubtful: Sequence[KeyFault] = ()
+) -> Iterator[Problem]:
+    """An error for the faults that SPT loads or, when it loads none of them, a warning."""
+    generation = cloud.facts.generation
+    loaded = [fault for fault in faults if not fault.key or settings.loads(generation, fault.level, fault.key)]
+    return _as_one(loaded) if loaded else _as_one([*faults, *doubtful], "warning")
 
 
 @check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
@@ -34,7 +47,19 @@ def edgeless_level(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
         yield Problem(f"Each level needs 2 nodes and an edge, but {'; '.join(seen)}.", place_of(bare, ["edge_index"]))
 
 
-@check("cloud", "error", advice=_REMAKE)
+@check("cloud", "error", essential=True, advice=_REMAKE)
+def unloadable_cloud(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """SPT's loader raises on the file, although it is sound HDF5.
+
+    Tools that copy or edit a cloud leave such faults: an extra dataset or group at the root, or an array that is
+    big-endian or has no axis. SPT 3 also raises on lists with no `is_index_value`, and on `uint16`, `uint32` or
+    `uint64` arrays. SPT 2 takes those from torch 2.3 on, so there they are a warning. So is any fault in a key that the
+    config does not load.
+    """
+    return _by_loading(cloud.facts.rejections, cloud, settings, doubtful=cloud.facts.needs_newer_torch)
+
+
+@check("cloud", "error", essential=True, advice=_REMAKE)
 def broken_hierarchy(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     """`super_index` and `sub` are absent, out of range or at odds, or leave a parent childless.
 
@@ -44,7 +69,7 @@ def broken_hierarchy(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     return _as_one(cloud.facts.hierarchy_faults)
 
 
-@check("cloud", "error", advice=_REMAKE)
+@check("cloud", "error", essential=True, advice=_REMAKE)
 def bad_edges(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     """Edges have ends out of range, loops or repeated pairs, or `edge_attr` has another length.
 
@@ -53,18 +78,40 @@ def bad_edges(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     return _as_one(cloud.facts.edge_faults)
 
 
-@check("cloud", "error", advice="Scale the feature, or save it as float32, and preprocess the tile again.")
+@check(
+    "cloud", "error", essential=True, advice="Scale the feature, or save it as float32, and preprocess the tile again."
+)
 def non_finite(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     """An array holds NaN or infinity.
 
     One such value makes the loss NaN. SPT saves features as `float16`, where anything above 65,504 becomes infinite.
+    In a key that the config does not load, it is a warning.
     """
-    return _as_one(cloud.facts.non_finite)
+    return _by_loading(cloud.facts.non_finite, cloud, settings)
 
 
 @check(
     "cloud",
     "error",
+    essential=True,
+    advice="Export the tile with its colours and preprocess it again, or set the chain's autocontrast to 0.",
+    skip=needs(lambda settings: settings.config, ""),
+)
+def constant_colour(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+    """A colour channel has one value throughout, and the chain has `NAGColorAutoContrast`.
+
+    That step divides by the range of each channel. When a batch holds such clouds alone, every colour becomes NaN, and
+    so does the loss. Tiles that were exported without colour are the usual cause.
+    """
+    config, facts = settings.config, cloud.facts
+    if config and settings.stretches_contrast.intersection(stages_of(cloud.split, config)):
+        yield from _as_one([f for f in facts.constant_colours if settings.loads(facts.generation, f.level, f.key)])
+
+
+@check(
+    "cloud",
+    "error",
+    essential=True,
     advice="Correct num_classes, or delete the cloud so that SPT makes it again.",
     skip=needs(lambda settings: settings.config and settings.config.num_classes, "the config has no num_classes"),
 )

@@ -2,35 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from lidaraudit.checks.keys import loads
 from lidaraudit.checks.outline import Difference, differences
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings
-from lidaraudit.checks.survey import Cloud, Survey
+from lidaraudit.checks.survey import Cloud, Survey, commonest
 from lidaraudit.checks.wording import keys_in, place_of
 
 _SAME_FAULT = ("missing-key", "label-width", "broken-hierarchy", "bad-edges")
 
 
-@check("dataset", "error", advice="Delete the cloud, so that SPT makes it again with today's settings.")
+@check("dataset", "error", essential=True, advice="Delete the cloud, so that SPT makes it again with today's settings.")
 def collate_mismatch(survey: Survey, settings: Settings) -> Iterator[Problem]:
     """Clouds cannot be batched together.
 
-    They differ in layout, in levels, or in the presence, row shape or kind of dtype of a key that SPT loads. Each
-    cloud in the minority gets the finding, with every key path that differs. Widths of integers and floats differ by
-    design. Keys are compared among the clouds that share batches, so test clouds need no labels. Layouts and levels
+    They differ in SPT's generation, in the layout of instances, in levels, or in the presence, row shape or kind of
+    dtype of a key that SPT loads. Each cloud in the minority gets the finding, with every key path that differs.
+    Widths of integers and floats differ by design.
+
+    Keys are compared among the clouds that share batches, so test clouds need no labels. Layouts and levels
     are compared across all splits.
     """
     config, clouds = settings.config, survey.clouds
     merged = {"val": "train"} if config and config.trainval else {}
+    generation = commonest(cloud.facts.generation for cloud in clouds)[0] if clouds else settings.generation
     groups: dict[str, list[Cloud]] = defaultdict(list)
     for cloud in clouds:
         if not cloud.linked:
             groups[merged.get(cloud.split, cloud.split)].append(cloud)
 
     def compare(members: list[Cloud]) -> list[tuple[Cloud, Difference]]:
-        found = differences([cloud.facts.outline for cloud in members], lambda level, key: loads(config, level, key))
+        found = differences([cloud.facts.outline for cloud in members], partial(settings.loads, generation))
         return [(members[difference.cloud], difference) for difference in found]
 
     found = [pair for pair in compare([cloud for cloud in clouds if not cloud.linked]) if pair[1].level is None]

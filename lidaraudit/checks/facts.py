@@ -90,8 +90,7 @@ class TileFacts:
     """The least and greatest value of each of those dimensions that was decoded."""
     constant: frozenset[str] = frozenset()
     saturated: int = 0
-    partly_decoded: bool = False
-    """It is LAZ with a layer for each field, so those that no check uses were skipped."""
+    needs_laszip: bool = False
     duplicates: int | None = None
     """None when there are plainly too few to matter."""
     cover: Cover | None = None
@@ -137,6 +136,10 @@ class CloudFacts:
     label_widths: dict[int, int]
     classes: dict[int, int]
     content: tuple[float, ...]
+    rejections: tuple[KeyFault, ...] = ()
+    """What SPT's loader raises on. A fault of the whole file has no key."""
+    needs_newer_torch: tuple[KeyFault, ...] = ()
+    constant_colours: tuple[KeyFault, ...] = ()
     cover: Cover | None = None
     """None when the cloud does not store where it is."""
     density: float | None = None

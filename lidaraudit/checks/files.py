@@ -11,6 +11,7 @@ from lidaraudit.checks.survey import Scanned
 @check(
     "file",
     "error",
+    essential=True,
     advice="Unless memory or permission is the cause, copy or export the tile again, or delete the cloud for SPT to "
     "remake.",
 )
@@ -21,7 +22,7 @@ def unreadable_file(file: Scanned[Facts], settings: Settings) -> Iterator[Proble
     cut short or half written, or is in no known layout. So is a file that hangs or kills its reader, or that changes
     while it is read. SPT would crash hours into preprocessing, or go on without the missing points.
 
-    In LAZ point formats 6 to 10, only the fields that a check uses are decoded, so damage to another goes unseen.
+    Every field of every point is decoded, as `laspy.read` does in SPT's readers.
 
     Sizes that a file claims are compared with the bytes that it has before anything is allocated. A tile may have up to
     2,147,483,647 points, 100,000 VLRs and 256 MiB of them. A cloud may have up to 16 levels and 4,096 classes. A

@@ -1,119 +1,118 @@
 """The check that a cloud has the keys that training reads."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
 
 from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.settings import Settings, needs
-from lidaraudit.checks.survey import Cloud
+from lidaraudit.checks.survey import Cloud, Survey
 from lidaraudit.checks.wording import levels_named, place_of
-from lidaraudit.config.training import Step, TrainingConfig
+from lidaraudit.config.keys import Keys, Need
+from lidaraudit.config.training import TrainingConfig
+from lidaraudit.dataset.stages import stages_of
+from lidaraudit.findings import Unknown
 
-_SHAPE_KEYS = ("log_length", "log_surface", "log_volume", "log_size")
-_FROM_EDGES = ("mean_off", "std_off", "mean_dist", "angle_source", "angle_target")
-_FROM_NORMALS = ("normal_angle", "angle_source", "angle_target")
-_MADE = {
-    "NodeSize": "node_size",
-    "OnTheFlyHorizontalEdgeFeatures": "edge_attr",
-    "OnTheFlyVerticalEdgeFeatures": "v_edge_attr",
-}
-_CHECKED_ELSEWHERE = ("super_index", "sub", "edge_index")
-
-Need = tuple[int, str, str]
-"""A level, a key, and what reads it."""
+_Stored = tuple[tuple[int, frozenset[str]], ...]
 
 
 @check(
     "cloud",
     "error",
+    together=True,
+    essential=True,
     advice="Delete the cloud so that SPT makes it again, or take the feature out of the config.",
     skip=needs(lambda settings: settings.config, ""),
 )
-def missing_key(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
-    """A key or a level that the configured chain or model reads is absent.
+def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknown]:
+    """A key or a level that the configured chain or model reads is absent, or is not loaded.
 
     The chain reads the keys of `NAGAddKeysTo`, what its edge features are made from, and labels where it samples by
-    class. The model reads `point_hf` and `segment_hf`, and labels except in the test split. A key that an earlier step
-    makes is not missing.
+    class. The model reads the hierarchy, `point_hf` and `segment_hf`, and labels in training and validation. A key
+    counts only if `point_load_keys` or `segment_load_keys` loads it and no earlier step removes it. With
+    `point_load_keys: null`, level 0 takes `segment_load_keys`. Only SPT 3's nano models leave level 0 out.
+
+    A key that an earlier step makes is not missing. If that step may be one of your own, and no cloud has the key, the
+    verdict is incomplete.
     """
-    config, facts = settings.config, cloud.facts
-    if not config:
-        return
-    stored = {level: keys for level, keys in facts.outline.keys.items() if level or not config.nano}
-    first, last = int(config.nano), 0 if config.partition_stage else config.model_levels or 1
-    if absent := [level for level in range(first, last + 1) if level not in stored]:
-        wanted = f"the model reads levels {first} to {last}"
-        yield Problem(f"The cloud has no {levels_named(absent)}, but {wanted}.", levels_named(absent))
-        return
-    missing: dict[str, dict[int, str]] = defaultdict(dict)
-    for level, key, reader in _needs(cloud.split, list(stored), config, settings):
-        no_graph = key == "edge_attr" and not facts.edges.get(level)
-        if level in stored and key not in stored[level] and key not in _CHECKED_ELSEWHERE and not no_graph:
-            missing[key].setdefault(level, reader)
-    if missing:
-        clauses = (
-            f"{key} at {levels_named(sorted(levels))}, which {next(iter(levels.values()))} reads"
-            for key, levels in missing.items()
-        )
-        levels = sorted({level for levels in missing.values() for level in levels})
-        yield Problem(f"The cloud lacks {'; and '.join(clauses)}.", place_of(levels, missing))
+    config = settings.config
+    assert config is not None
 
+    @cache
+    def unmet(generation: int, split: str, stored: _Stored) -> list[Need]:
+        keys, harmless = Keys(config, generation), settings.options.harmless
+        return [need for stage in _stages(split, survey, config) for need in keys.unmet(stage, dict(stored), harmless)]
 
-def loads(config: TrainingConfig | None, level: int, key: str) -> bool:
-    """Whether SPT reads a key from the file."""
-    if not config:
-        return True
-    keys = config.segment_load_keys if level else config.point_load_keys
-    return (level > 0 or not config.nano) and (keys is None or key in keys or key == "pos")
-
-
-def _needs(split: str, levels: list[int], config: TrainingConfig, settings: Settings) -> Iterator[Need]:
-    stages = {split, *["train"] * (split == "val" and (config.trainval or config.train_on_val))}
-    stages |= {"val"} if split == "test" and config.val_on_test else set()
-    for stage in sorted(stages):
-        made: set[str] = set()
-        for step in settings.bound((*config.cloud_transforms.get(stage, ()), *config.chains.get(stage, ()))):
-            yield from (need for need in _step_needs(step, levels) if need[1] not in made)
-            made.update(_names(step.params.get("to") or _MADE.get(step.name)))
-        for level in levels:
-            features = config.segment_hf if level else (*config.point_hf, *config.post_cnn_point_hf)
-            yield from ((level, key, "the model") for key in features if key not in made)
-    if split != "test":
-        yield from ((level, "y", "the loss") for level in levels if level or config.partition_stage)
-        if "obj" in (config.segment_load_keys or ()):
-            yield 1, "obj", "the panoptic model"
-
-
-def _step_needs(step: Step, levels: list[int]) -> Iterator[Need]:
-    params, upper = step.params, [level for level in levels if level]
-    normal = "mean_normal" if params.get("use_mean_normal") else "normal"
-    keys: list[str] = []
-    if step.name == "NAGAddKeysTo" and params.get("strict"):
-        levels, keys = _named_levels(params.get("level"), levels), _names(params.get("keys"))
-    elif step.name in ("OnTheFlyHorizontalEdgeFeatures", "OnTheFlyVerticalEdgeFeatures"):
-        features = (
-            [*_FROM_EDGES, *_FROM_NORMALS, *_SHAPE_KEYS] if params.get("keys") is None else _names(params["keys"])
-        )
-        keys = [key for key in _SHAPE_KEYS if key in features]
-        if "Horizontal" in step.name:
-            levels = upper
-            keys += [normal] * any(f in features for f in _FROM_NORMALS)
-            keys += ["edge_attr"] * any(f in features for f in _FROM_EDGES)
+    anywhere = {(at, key) for cloud in survey.clouds for at, keys in cloud.facts.outline.keys.items() for key in keys}
+    told: set[tuple[str, str]] = set()
+    for cloud in survey.clouds:
+        facts, problems = cloud.facts, []
+        first, last = Keys(config, facts.generation).bottom, 0 if config.partition_stage else config.model_levels or 1
+        if absent := [level for level in range(first, last + 1) if level not in facts.nodes]:
+            message = f"The cloud has no {levels_named(absent)}, but the model reads levels {first} to {last}."
+            problems.append(Problem(message, levels_named(absent), path=cloud.path))
         else:
-            keys += [normal] * ("normal_angle" in features)
-    elif params.get("by_class"):
-        levels, keys = upper, ["y"]
-    return ((level, key, step.name) for level in levels for key in keys)
+            stored = tuple((level, frozenset(keys)) for level, keys in facts.outline.keys.items())
+            found = [need for need in unmet(facts.generation, cloud.split, stored) if _has_use(cloud, need)]
+            doubts = [n for n in found if n.may_be_added_by and (n.removed_by or (n.level, n.key) not in anywhere)]
+            certain = [need for need in found if need not in doubts]
+            yield from map(_doubt, doubts)
+            problems += _lacks([need for need in certain if not need.removed_by], cloud.path)
+            for cause in dict.fromkeys(need.removed_by for need in certain if need.removed_by):
+                own = [need for need in certain if need.removed_by == cause]
+                problem = _left_out(own, cause, config.source)
+                yield from [problem] * (("", problem.message) not in told)
+                told.add(("", problem.message))
+        # A split that links to another's folder may need more of its clouds.
+        yield from (each for each in problems if not (cloud.linked and (cloud.id, each.message) in told))
+        told.update((cloud.id, each.message) for each in problems)
 
 
-def _named_levels(written: Any, levels: list[int]) -> list[int]:
-    if not (match := re.fullmatch(r"(\d{1,4})([+-]?)", str(written))):
-        return levels if written == "all" else []
-    bound = int(match[1])
-    return [level for level in levels if {"": level == bound, "+": level >= bound, "-": level < bound}[match[2]]]
+def _stages(split: str, survey: Survey, config: TrainingConfig) -> list[str]:
+    """A cloud that no chain reads in this run is checked for the chain of its own split."""
+    listed = ["train"] * (survey.dataset.listed and split == "train")
+    return listed or stages_of(split, config) or [split]
 
 
-def _names(value: Any) -> list[str]:
-    return [str(name) for name in (value if isinstance(value, list | tuple) else [value] if value else [])]
+def _has_use(cloud: Cloud, need: Need) -> bool:
+    """A level with no edges has no edge features either, which is for `edgeless-level` to report."""
+    return need.key != "edge_attr" or bool(cloud.facts.edges.get(need.level))
+
+
+def _described(missing: Iterable[Need]) -> tuple[str, str]:
+    """The keys with their levels and readers, and their place."""
+    by_key: dict[str, dict[int, str]] = defaultdict(dict)
+    for need in missing:
+        by_key[need.key].setdefault(need.level, need.reader)
+    clauses = (
+        f"{key} at {levels_named(sorted(levels))}, which {next(iter(levels.values()))} reads"
+        for key, levels in by_key.items()
+    )
+    return "; and ".join(clauses), place_of(sorted({level for levels in by_key.values() for level in levels}), by_key)
+
+
+def _lacks(missing: list[Need], path: Path) -> Iterator[Problem]:
+    if missing:
+        keys, place = _described(missing)
+        yield Problem(f"The cloud lacks {keys}.", place, path=path)
+
+
+def _left_out(missing: list[Need], cause: str, config: Path) -> Problem:
+    """The fault is the config's, so it is reported once for all the clouds."""
+    keys, place = _described(missing)
+    if cause.endswith("_load_keys"):
+        return Problem(f"datamodule.{cause} leaves out {keys}.", place, f"Add it to datamodule.{cause}.", path=config)
+    return Problem(f"{cause} removes {keys} later.", place, "Keep the key until it has been read.", path=config)
+
+
+def _doubt(need: Need) -> Unknown:
+    reason = (
+        f"The clouds, as loaded, have no {need.key}, which {need.reader} reads. {need.may_be_added_by} may add it, "
+        "but that was not checked."
+    )
+    remedy = (
+        "Check that with `lidaraudit replay --spt CHECKOUT`. If it holds, put "
+        'ignore = ["missing-key"] in lidaraudit.toml, and run this again'
+    )
+    return Unknown(reason, remedy)

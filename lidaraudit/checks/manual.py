@@ -12,7 +12,8 @@ _INTRODUCTION = """\
 
 `lidaraudit scan` and `lidaraudit gate` run these checks, and `lidaraudit checks NAME` explains one. An **error** stops
 or corrupts training. A **warning** is a judgement, with a [threshold](#thresholds) that you can set. A check that
-cannot run, as for want of a config, is listed as skipped.
+cannot run, as for want of a config, is listed as skipped. The **essential** checks are also made by `replay`, `risk`
+and `fix`, on every cloud of the run.
 
 Each file is decoded once, and every point is read. A worker keeps the positions of up to 16 million points in memory
 and the rest in `TMPDIR`, at 12 bytes a point. The checks of a tile's shape use a grid of up to 3 million occupied
@@ -22,8 +23,11 @@ cells; a tile that is more scattered than that is listed as not checked. What wa
 
 def manual() -> str:
     checks = all_checks()
-    rows = (f"| [`{check.name}`](#{check.name}) | {check.severity} | {check.summary} |" for check in checks)
-    blocks = [_INTRODUCTION, "\n".join(("| Check | At worst | Fires when |", "|---|---|---|", *rows))]
+    rows = (
+        f"| [`{check.name}`](#{check.name}) | {check.severity} | {'yes' * check.essential} | {check.summary} |"
+        for check in checks
+    )
+    blocks = [_INTRODUCTION, "\n".join(("| Check | At worst | Essential | Fires when |", "|---|---|---|---|", *rows))]
     for scope, title in SCOPE_TITLES.items():
         blocks.append(f"## {title}")
         for check in (check for check in checks if check.scope == scope):

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import astuple, replace
+from itertools import product
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from lidaraudit.checks.geometry.islands import find_islands
 from lidaraudit.checks.geometry.points import Points
 from lidaraudit.checks.settings import Probe
 from lidaraudit.formats.cloud import Children, Cloud, Histogram, Ragged
-from lidaraudit.formats.faults import edge_faults, hierarchy_faults
+from lidaraudit.formats.faults import edge_faults, hierarchy_faults, loader_faults, wide_unsigned_faults
 
 _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
 _PER_NODE = re.compile(
@@ -61,6 +62,9 @@ def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
         label_widths=widths,
         classes=_classes(cloud, max(widths)) if widths else {},
         content=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
+        rejections=tuple(KeyFault(*astuple(fault)) for fault in loader_faults(cloud)),
+        needs_newer_torch=tuple(KeyFault(*astuple(fault)) for fault in wide_unsigned_faults(cloud)),
+        constant_colours=tuple(_constant_colours(cloud)),
     )
     if not cloud.counts[lowest] or not cloud.counts[first]:
         return facts
@@ -125,6 +129,13 @@ def non_finite_faults(cloud: Cloud) -> Iterator[KeyFault]:
                     hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
                     message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
                     yield KeyFault(number, key, message)
+
+
+def _constant_colours(cloud: Cloud) -> Iterator[KeyFault]:
+    for level, key in product(cloud.levels, ("rgb", "mean_rgb")):
+        colours = cloud.array(level, key)
+        if colours is not None and colours.shape[1:] == (3,) and len(colours) and np.equal(*_bounds(colours)).any():
+            yield KeyFault(level, key, f"A channel of {key} has one value throughout; autocontrast needs two.")
 
 
 def _all_finite(array: np.ndarray) -> bool:

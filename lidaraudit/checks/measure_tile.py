@@ -18,7 +18,7 @@ from lidaraudit.checks.geometry.tiling import cut
 from lidaraudit.checks.settings import Probe
 from lidaraudit.dataset.tiles import subtile_ids
 from lidaraudit.formats.crs import Crs
-from lidaraudit.formats.las import Tile, basic_fields, open_tile
+from lidaraudit.formats.las import Tile, open_tile
 
 # Metres. The first is wide enough to hold several points of a sparse tile; the others are for tiles of many kilometres.
 _SURVEY_CELLS = ((10.0, 10.0, 0.5), (30.0, 30.0, 1.0), (200.0, 200.0, 2.0))
@@ -27,7 +27,7 @@ _DENSITY_OF_DEGREES = 1e6  # a point to each square millimetre, if they were met
 
 
 def measure_tile(path: Path, probe: Probe) -> TileFacts:
-    with open_tile(path, basic_fields(colour=probe.colour, intensity=probe.intensity)) as tile, Store() as store:
+    with open_tile(path) as tile, Store() as store:
         tally = _Tally(tile, probe)
         for chunk in tile.chunks():
             for start in range(0, len(chunk), BLOCK):
@@ -44,7 +44,7 @@ def measure_tile(path: Path, probe: Probe) -> TileFacts:
             ranges=tally.ranges(),
             constant=tally.constant(),
             saturated=tally.saturated,
-            partly_decoded=header.are_points_compressed and tally.extended,
+            needs_laszip=tile.needs_laszip,
             duplicates=count_duplicates(points, probe.duplicate_share),
             cover=Cover((*low[:2], *high[:2])),
             content=(tile.count, *np.round([*low, *high, *points.world(tally.sums / tile.count)], 6).tolist()),

@@ -33,7 +33,10 @@ def differences(
                 yield cloud, f"{subject} {value} here, but {usual} in {counted(count, 'other cloud')}"
 
     alike = {n: {level: keys for level, keys in o.keys.items() if loaded(level, "pos")} for n, o in enumerate(outlines)}
-    layouts = {cloud: f"SPT {outline.layout}'s" for cloud, outline in enumerate(outlines)}
+    # The layouts of one generation differ only in how they store instances.
+    instances = any("obj" in keys and loaded(level, "obj") for o in outlines for level, keys in o.keys.items())
+    mixed = instances or len({outline.layout[:1] for outline in outlines}) > 1
+    layouts = {cloud: f"SPT {outline.layout}'s" if mixed else "" for cloud, outline in enumerate(outlines)}
     spans = {cloud: f"{min(levels, default=0)} to {max(levels, default=0)}" for cloud, levels in alike.items()}
     # A cloud of another layout or depth differs in many keys too, all for that one reason.
     for values, key, subject in ((layouts, "layout", "the layout is"), (spans, "levels", "the levels are")):

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from lidaraudit.checks.settings import Settings
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding, Severity
+from lidaraudit.findings import Finding, Severity, Unknown
 from lidaraudit.spelling import did_you_mean
 
 Scope = Literal["file", "tile", "cloud", "dataset"]
@@ -42,11 +42,13 @@ class Check:
     documentation: str
     """Markdown paragraphs, of which the first is one line."""
     advice: str
-    function: Callable[..., Iterable[Problem]]
+    function: Callable[..., Iterable[Problem | Unknown]]
     together: bool
     """Whether `function` judges the whole `Survey` at once, rather than one `Scanned` file. It gets `Settings` too."""
     skip: Callable[[Settings], str]
     """Given the scan's settings, why it cannot run, or an empty string."""
+    essential: bool
+    """Whether every command that judges a run makes this check, on every cloud of that run."""
 
     @property
     def summary(self) -> str:
@@ -58,7 +60,7 @@ class Check:
 
 
 _CHECKS: dict[str, Check] = {}
-Function = TypeVar("Function", bound=Callable[..., Iterable[Problem]])
+Function = TypeVar("Function", bound=Callable[..., Iterable[Problem | Unknown]])
 
 
 def check(
@@ -67,6 +69,7 @@ def check(
     *,
     advice: str,
     together: bool = False,
+    essential: bool = False,
     skip: Callable[[Settings], str] = lambda settings: "",
 ) -> Callable[[Function], Function]:
     """Register a check under its function's name, with hyphens for underscores."""
@@ -74,7 +77,7 @@ def check(
     def register(function: Function) -> Function:
         name = function.__name__.replace("_", "-")
         text, whole = inspect.getdoc(function) or "", together or scope == "dataset"
-        _CHECKS[name] = Check(name, severity, scope, text, advice, function, whole, skip)
+        _CHECKS[name] = Check(name, severity, scope, text, advice, function, whole, skip, essential)
         return function
 
     return register
@@ -94,6 +97,10 @@ def find_check(name: str) -> Check:
         hint = did_you_mean(name, checks) or " `lidaraudit checks` lists them."
         raise AuditError(f"There is no check named {name!r}.{hint}")
     return checks[name]
+
+
+def essential_checks() -> tuple[str, ...]:
+    return tuple(check.name for check in all_checks() if check.essential)
 
 
 def choose_checks(select: Collection[str], ignore: Collection[str]) -> tuple[Check, ...]:

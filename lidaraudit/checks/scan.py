@@ -16,7 +16,7 @@ from lidaraudit.checks.summary import left_out, summarise_file, summarise_splits
 from lidaraudit.checks.survey import Scanned, Survey
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import DataFile, Dataset
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.scan import Kind, ScanResult, Skipped
 
@@ -61,14 +61,16 @@ def scan_dataset(
         findings=[],
     )
     reasons = {check.name: _why_not(check, dataset, settings, interrupted) for check in checks}
+    unknowns: list[Unknown] = []
     for check in checks:
-        if not reasons[check.name]:
-            survey.findings.extend(list(_run(check, scanned, survey, settings)))
+        found = [] if reasons[check.name] else list(_run(check, scanned, survey, settings))
+        survey.findings.extend(each for each in found if isinstance(each, Finding))
+        unknowns += [each for each in found if isinstance(each, Unknown)]
     findings = [*survey.findings, *(f for f in dataset.findings if f.check in reasons)]
 
     notes = [*dataset.not_checked, *left_out(survey, settings, {name for name, why in reasons.items() if not why})]
     if "unreadable-file" not in reasons:
-        lost = list(_run(find_check("unreadable-file"), scanned, survey, settings))
+        lost = [f for f in _run(find_check("unreadable-file"), scanned, survey, settings) if isinstance(f, Finding)]
         notes += [f"{finding.path} was not checked. {finding.message}" for finding in (*lost, *dataset.findings)]
     files = [summarise_file(file, task.kind) for file, (_, task) in zip(scanned, done, strict=True)]
     return ScanResult(
@@ -81,6 +83,7 @@ def scan_dataset(
         cached=cached,
         stopped="interrupted" if interrupted else "",
         seconds=time.perf_counter() - start,
+        unknowns=tuple(dict.fromkeys(unknowns)),
     )
 
 
@@ -106,8 +109,13 @@ def _why_not(check: Check, dataset: Dataset, settings: Settings, interrupted: bo
     return check.skip(settings)
 
 
-def _run(check: Check, scanned: Sequence[Scanned[Facts]], survey: Survey, settings: Settings) -> Iterator[Finding]:
-    if check.together:
-        return (check.finding(problem, survey.dataset.root or Path()) for problem in check.function(survey, settings))
-    files = {"file": scanned, "tile": survey.tiles, "cloud": survey.clouds}[check.scope]
-    return (check.finding(p, file.path) for file in files if not file.linked for p in check.function(file, settings))
+def _run(
+    check: Check, scanned: Sequence[Scanned[Facts]], survey: Survey, settings: Settings
+) -> Iterator[Finding | Unknown]:
+    subjects: list[tuple[object, Path]] = [(survey, survey.dataset.root or Path())]
+    if not check.together:
+        files = {"file": scanned, "tile": survey.tiles, "cloud": survey.clouds}[check.scope]
+        subjects = [(file, file.path) for file in files if not file.linked]
+    for subject, path in subjects:
+        for each in check.function(subject, settings):
+            yield each if isinstance(each, Unknown) else check.finding(each, path)

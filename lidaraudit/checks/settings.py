@@ -9,6 +9,7 @@ from typing import Any
 
 from lidaraudit.checks.options import ScanOptions
 from lidaraudit.checks.thresholds import Thresholds
+from lidaraudit.config.keys import Keys
 from lidaraudit.config.training import Step, Tiling, TrainingConfig
 from lidaraudit.config.transforms import UnknownTransformError, bind
 from lidaraudit.errors import AuditError
@@ -57,6 +58,10 @@ class Settings:
     def thresholds(self) -> Thresholds:
         return self.options.thresholds
 
+    def loads(self, generation: int, level: int, key: str) -> bool:
+        """Whether SPT reads a key from a cloud. With no config, it may read any."""
+        return not self.config or Keys(self.config, generation).loads(level, key)
+
     @cached_property
     def probe(self) -> Probe:
         config, limits = self.config, self.thresholds
@@ -104,6 +109,16 @@ class Settings:
                 if feature in _COLOUR_FEATURES or feature == "intensity":
                     found.setdefault("rgb" if feature in _COLOUR_FEATURES else feature, f"{setting} names {feature}")
         return found
+
+    @cached_property
+    def stretches_contrast(self) -> frozenset[str]:
+        """The stages whose chain may run `NAGColorAutoContrast` on the colour keys."""
+        return frozenset(
+            stage
+            for stage, chain in (self.config.chains if self.config else {}).items()
+            for step in self.bound(step for step in chain if step.name == "NAGColorAutoContrast")
+            if positive(step.params.get("p")) and step.params.get("x_idx") is None
+        )
 
     @cached_property
     def generation(self) -> int:

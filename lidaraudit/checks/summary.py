@@ -58,8 +58,6 @@ def left_out(survey: Survey, settings: Settings, ran: set[str]) -> Iterator[str]
         yield f"With no num_classes, the label map's highest id, {settings.num_classes}, was taken to be void."
     if "ground-fit" in ran and settings.step("GroundElevation").get("verticality_threshold"):
         yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."
-    if layered := sum(tile.facts.partly_decoded for tile in survey.tiles):
-        yield f"In {counted(layered, 'LAZ 1.4 tile')}, fields that no check uses, such as GPS time, were not decoded."
 
     unmeasured = defaultdict(list)
     files: list[Scanned[TileFacts | CloudFacts]] = [*survey.tiles, *survey.clouds]

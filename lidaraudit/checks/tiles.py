@@ -26,6 +26,16 @@ def header_mismatch(tile: Tile, settings: Settings) -> Iterator[Problem]:
         yield Problem(f"{faults[0].upper()}{faults[1:]}.", "header")
 
 
+@check("tile", "warning", advice="Compress the tile again with a recent tool.")
+def old_compression(tile: Tile, settings: Settings) -> Iterator[Problem]:
+    """A LAZ tile is compressed point by point, as LASzip did before 2.0.
+
+    laspy's usual decoder, lazrs, raises on it. A reader that asks for the `laszip` backend can read it.
+    """
+    if tile.facts.needs_laszip:
+        yield Problem("The tile has LASzip's pointwise compression; lazrs reads only chunks.", "header")
+
+
 @check("tile", "error", advice="Take the tile out of the dataset's list, or merge it into a neighbour.")
 def empty_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
     """A tile has fewer than 3 points.

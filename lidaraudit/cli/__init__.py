@@ -29,7 +29,7 @@ from lidaraudit.results.audit import Status
         checks.checks,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    epilog="Exit status: 0 passed; 1 findings or failed batches; 2 could not do the job; 130 interrupted.",
+    epilog="Exit status: 0 passed; 1 findings or failed batches; 2 incomplete, or an error; 130 interrupted.",
     invoke_without_command=True,
     subcommand_metavar="COMMAND [ARGS]...",
 )

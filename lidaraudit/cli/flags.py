@@ -43,7 +43,7 @@ input_flags = together(
     click.argument("paths", nargs=-1, metavar="PATH..."),
     flag("--config PATH", "A YAML file, a Hydra config folder or an SPT checkout."),
     flag("--set KEY=VALUE", "A Hydra override, as passed to training. Repeatable.", "overrides", repeat=True),
-    flag("--hash NAME", "The hash folder to use, when there are several."),
+    flag("--hash NAME", "The hash folder to use.  [default: SPT's hash of the config]"),
     flag("--clouds FILE", "The training clouds, one id per line."),
     flag("--harmless NAME", "Your own transform or parameter, which neither selects nor moves nodes.", repeat=True),
 )

@@ -14,7 +14,7 @@ from lidaraudit.cli.interrupts import clean_interrupts
 from lidaraudit.cli.output import complain, terminal, write
 from lidaraudit.cli.progress import show_progress
 from lidaraudit.errors import AuditError
-from lidaraudit.results.audit import Audit, Status
+from lidaraudit.results.audit import Audit, Status, Verdict
 
 
 def reports(work: Callable[..., Audit]) -> Callable[..., Status]:
@@ -79,6 +79,9 @@ def _show(audit: Audit, style: str) -> None:
 
     report = compose(audit)
     if style != "text":
+        if audit.verdict is Verdict.INCOMPLETE:  # The report may go to a file, and a log must still say why.
+            for entry in (entry for entry in report.entries if entry.suite == "incomplete"):
+                complain(AuditError(f"Incomplete. {entry.message}"))
         write(FORMATS[style](report), sys.stdout)
     elif report.sections or not audit.error:
         write(terminal().report(report), sys.stdout)

@@ -34,7 +34,8 @@ _ROOT_FILE = "train.yaml"
 _GROUPS = ("experiment", "datamodule", "model", "trainer", "debug")
 # Keys that SPT knows and a single file often omits. Setting one is no typing mistake.
 _OPTIONAL_KEYS = frozenset(
-    {f"datamodule.{key}" for key in (*SWITCHES, "xy_tiling", "pc_tiling", "dataloader.batch_size")}
+    {f"datamodule.{key}" for key in (*SWITCHES, "xy_tiling", "pc_tiling", "custom_hash", "dataloader.batch_size")}
+    | {"test", "trainer.limit_val_batches"}
     | {"trainer.max_epochs", "trainer.devices", "trainer.num_nodes", "model.net.nano", "model.net.point_cnn_blocks"}
 )
 # Merging makes OmegaConf follow interpolations, with whatever resolvers the process has, Python's own `eval` among
@@ -90,7 +91,7 @@ def _compose_file(path: Path, overrides: list[Override]) -> dict[Any, Any]:
             raise AuditError(f"{override.input_line} chooses a file of a config folder, but {path} is a single file.")
     bare = "datamodule" not in content
     if bare:
-        sections = {key: content.pop(key) for key in ("trainer", "model", "paths") if key in content}
+        sections = {key: content.pop(key) for key in ("trainer", "model", "paths", "test") if key in content}
         content = {**sections, "datamodule": content}
     tree = _apply(OmegaConf.create(_swap(content, _OPEN, _HIDDEN)), overrides)
     # A bare datamodule may refer to its keys as ${voxel} or as ${datamodule.voxel}.

@@ -58,6 +58,7 @@ class _Reader:
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
+        self.unresolved: list[str] = []
         self._key: Key = ("datamodule",)
 
     def about(self, problem: object) -> str:
@@ -78,9 +79,11 @@ class _Reader:
 
     def if_set(self, key: Key, convert: Callable[[Any], T]) -> T | None:
         """None also when it is unset: for values that only some checks need, and that replay does not."""
-        with suppress(UnsetError):
+        try:
             return self.optional(key, convert)
-        return None
+        except UnsetError:
+            self.unresolved.append(dotted(key))
+            return None
 
     def if_known(self, key: Key, convert: Callable[[Any], T]) -> T | None:
         """None also when it refers to a section that a single file leaves out."""
@@ -102,6 +105,7 @@ class _Reader:
 
 def _settings(reader: _Reader, path: Path, overrides: tuple[str, ...]) -> TrainingConfig:
     keys = reader.children(("datamodule",), dict, "a mapping")
+    reader.children(("trainer",), dict, "a mapping")
     batch_size = reader.required(("datamodule", "dataloader", "batch_size"), _count)
     # SPT also takes each chain's name in the plural, and keeps the last that is not null.
     chains = {}
@@ -114,7 +118,7 @@ def _settings(reader: _Reader, path: Path, overrides: tuple[str, ...]) -> Traini
     by_name: dict[str, Any] = {name: bool(reader.optional(("datamodule", name), _switch)) for name in SWITCHES}
     by_name |= {name: reader.if_set(("datamodule", name), _names) or () for name in FEATURE_LISTS}
     by_name |= {name: reader.if_set(("datamodule", name), _names) for name in LOAD_KEYS}
-    processes = _processes(reader)
+    processes, epochs = _processes(reader), reader.if_set(("trainer", "max_epochs"), _epochs)
     return TrainingConfig(
         source=path,
         overrides=overrides,
@@ -122,7 +126,10 @@ def _settings(reader: _Reader, path: Path, overrides: tuple[str, ...]) -> Traini
         cloud_transforms={stage: steps for stage in STAGES if (steps := chains.get(f"{stage}_transform"))},
         pre_transform=chains.get("pre_transform", ()),
         batch_size=batch_size,
-        max_epochs=reader.if_set(("trainer", "max_epochs"), _epochs),
+        max_epochs=None if epochs == -1 else epochs,
+        endless=epochs == -1,
+        validates=reader.if_set(("trainer", "limit_val_batches"), bool) is not False,
+        tests=reader.if_set(("test",), bool) is not False,
         processes=processes or 1,
         all_devices=processes is None,
         partition_stage=bool(reader.if_known(("model", "training_partition_stage"), _switch)),
@@ -133,6 +140,8 @@ def _settings(reader: _Reader, path: Path, overrides: tuple[str, ...]) -> Traini
         voxel=reader.if_set(("datamodule", "voxel"), _positive),
         model_levels=reader.if_known(("model", "net", "down_dim"), lambda dims: len(dims) if type(dims) is list else 1),
         data_dir=reader.if_known(("datamodule", "data_dir"), str),
+        custom_hash=reader.if_set(("datamodule", "custom_hash"), _text),
+        unresolved=tuple(reader.unresolved),
         **by_name,
     )
 
@@ -211,9 +220,9 @@ def _count(value: Any, low: int = 1, high: int = MAX_COUNT) -> int:
     return count
 
 
-def _epochs(value: Any) -> int | None:
+def _epochs(value: Any) -> int:
     """Lightning's -1 trains without end."""
-    return None if value == -1 else _count(value, 0, 1000 * MAX_COUNT)
+    return -1 if value == -1 else _count(value, 0, 1000 * MAX_COUNT)
 
 
 def _label_map(value: Any) -> tuple[int, ...]:

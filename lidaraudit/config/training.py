@@ -60,6 +60,11 @@ class TrainingConfig:
     pre_transform: tuple[Step, ...] = ()
     batch_size: int = 1
     max_epochs: int | None = None
+    endless: bool = False
+    """`trainer.max_epochs` is -1."""
+    validates: bool = True
+    tests: bool = True
+    """The test chain runs once training has ended."""
     processes: int = 1
     all_devices: bool = False
     """Training takes every device of its machine, so `processes` is not known and only stands in."""
@@ -89,12 +94,17 @@ class TrainingConfig:
     model_levels: int | None = None
     """The highest level that the model uses."""
     data_dir: str | None = None
+    custom_hash: str | None = None
+    unresolved: tuple[str, ...] = field(default=(), compare=False)
+    """The keys whose values only training can resolve, and that were taken as absent."""
 
     def to_yaml(self) -> str:
         """The settings as one config file, which loads to an equal config."""
         from omegaconf import OmegaConf
 
         datamodule: dict[str, Any] = {"dataloader": {"batch_size": self.batch_size}, "ID2TRAINID": self.label_map}
+        if self.custom_hash is not None:
+            datamodule["custom_hash"] = self.custom_hash
         for name in ("data_dir", "num_classes", "max_intensity", "voxel", *SWITCHES, *FEATURE_LISTS, *LOAD_KEYS):
             datamodule[name] = getattr(self, name)
         if self.tiling is not None:
@@ -108,8 +118,13 @@ class TrainingConfig:
         model: dict[str, Any] = {"training_partition_stage": self.partition_stage}
         if self.model_levels is not None:
             model["net"] = {"down_dim": [None] * self.model_levels}  # Only its length matters.
-        trainer = {"max_epochs": self.max_epochs, "devices": "auto" if self.all_devices else self.processes}
-        return OmegaConf.to_yaml(_literal({"trainer": trainer, "model": model, "datamodule": datamodule}))
+        trainer = {
+            "max_epochs": -1 if self.endless else self.max_epochs,
+            "devices": "auto" if self.all_devices else self.processes,
+            **({} if self.validates else {"limit_val_batches": 0}),
+        }
+        sections = {"trainer": trainer, "model": model, "datamodule": datamodule}
+        return OmegaConf.to_yaml(_literal(sections if self.tests else {"test": False, **sections}))
 
 
 def _written(step: Step) -> dict[str, Any]:

@@ -3,20 +3,21 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
 
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import SPLITS, DataFile, Dataset
+from lidaraudit.dataset.hashes import choose_hash
 from lidaraudit.dataset.layout import Place, absolute, cloud_place, tile_place
+from lidaraudit.dataset.missing import missing_clouds, missing_splits
 from lidaraudit.dataset.selection import apply_list, keep_tiling
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.dataset.walk import CLOUD_SUFFIXES, FOREIGN_SUFFIXES, TILE_SUFFIXES, Listing, walk
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 
 _Placed = tuple[DataFile, Place | None]
 
@@ -25,10 +26,14 @@ _Placed = tuple[DataFile, Place | None]
 class _Found:
     tiles: list[_Placed] = field(default_factory=list)
     clouds: list[_Placed] = field(default_factory=list)
-    named: set[Path] = field(default_factory=set)
+    files: set[Path] = field(default_factory=set)
+    """Those that were named one by one."""
+    untiled: set[Path] = field(default_factory=set)
     """Clouds that count whatever the config's tiling: single files, and flat folders with no sub-tile names."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unread: list[Unknown] = field(default_factory=list)
+    """Tiles in a format that a scan cannot read."""
 
 
 def discover(
@@ -37,42 +42,71 @@ def discover(
     config: TrainingConfig | None = None,
     hash_name: str | None = None,
     cloud_list: Path | None = None,
+    whole_run: bool = False,
 ) -> Dataset:
-    """The files at `paths`, in the order given and then by split and id. No data file is opened."""
+    """The files at `paths`, in the order given and then by split and id. No data file is opened.
+
+    With `whole_run`, also the other clouds that the config's run reads, and what is unknown about those.
+    """
     paths = [Path(path) for path in paths]
     found = _Found()
     for path in paths:
-        if _is_folder(path):
-            _add_folder(path, found)
-            if config and (config.trainval or config.train_on_val) and (val := _val_beside(path)):
-                _add_folder(val, found)
-        else:
-            _add_file(path, found)
+        (_add_folder if _is_folder(path) else _add_file)(path, found)
     if not found.tiles and not found.clouds:
         causes = [f"{finding.path}: {finding.message}" for finding in found.findings[:1]] + found.notes
         raise AuditError(
             " ".join([f"No .las, .laz or .h5 file in {', '.join(map(str, paths)) or 'no path'}.", *causes])
         )
+    only_files = all(path in found.files for path in paths)
+    in_path = {place.hash for path in paths if (place := cloud_place(path.parent if path in found.files else path))}
+    in_path.discard(None)
+    trains_on_val = config and (config.trainval or config.train_on_val) and found.clouds and not only_files
+    in_tree = bool(whole_run or trains_on_val) and _add_rest_of_tree(paths, found)
 
     root = _one_root(found.clouds) or next((place.root for _, place in found.tiles if place), None)
-    chosen = _choose_hash(found.clouds, hash_name)
-    findings = [
-        finding
-        for finding in dict.fromkeys(found.findings)
-        if not (chosen and (place := cloud_place(finding.path)) and place.hash not in (None, chosen))
-    ]
+    folders = _hash_folders(found, in_path, with_files=whole_run and not hash_name)
+    choice = choose_hash(folders, config, hash_name, in_path=bool(in_path) or not whole_run)
+    usable = not folders or choice.name is not None
     dataset = Dataset(
         tiles=_distinct(file for file, _ in found.tiles),
-        clouds=_distinct(file for file, place in found.clouds if not place or place.hash == chosen),
-        root=root,
-        hash=chosen,
-        findings=tuple(findings),
-        not_checked=tuple(dict.fromkeys(found.notes)),
+        clouds=_distinct(file for file, place in found.clouds if not place or (usable and place.hash == choice.name)),
+        root=None if only_files else root,
+        hash=choice.name,
+        findings=tuple(each for each in dict.fromkeys(found.findings) if not _in_other_hash(each.path, choice.name)),
+        not_checked=tuple(dict.fromkeys(filter(None, (*found.notes, choice.note)))),
+        named=frozenset(found.files),
+        unknowns=(choice.unknown,) if choice.unknown else (),
     )
-    if chosen and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):
+    if choice.name and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):
         dataset = dataset.noting(f"Clouds outside any hash folder were left out: {strays:,}.")
-    tiled = keep_tiling(dataset, config, found.named) if config else dataset
-    return apply_list(tiled, dataset.clouds, Path(cloud_list), config) if cloud_list else tiled
+    on_disk = dataset.clouds
+    dataset = keep_tiling(dataset, config, found.untiled) if config else dataset
+    if cloud_list and usable:
+        dataset = apply_list(dataset, on_disk, Path(cloud_list), config)
+    if not whole_run:
+        return replace(dataset, unknowns=(*dataset.unknowns, *found.unread))
+    if not config or not on_disk:
+        return dataset
+    untiled = [cloud for cloud in on_disk if cloud.path in found.untiled]
+    confirmed = dataset.listed or only_files
+    missing = list(missing_clouds(on_disk, untiled, _raw_tiles(root, found), config, confirmed=confirmed))
+    return replace(
+        dataset, unknowns=(*dataset.unknowns, *missing, *(missing_splits(dataset, config) if in_tree else ()))
+    )
+
+
+def _hash_folders(found: _Found, in_path: Collection[str | None], *, with_files: bool) -> dict[str, list[DataFile]]:
+    """The clouds of each hash that is in question: those that the paths name, or else all."""
+    folders: dict[str, list[DataFile]] = {}
+    for file, place in found.clouds:
+        place = place or (cloud_place(file.path.parent) if with_files and len(in_path) == 1 else None)
+        if place and place.hash and (place.hash in in_path or not in_path):
+            folders.setdefault(place.hash, []).append(file)
+    return folders
+
+
+def _in_other_hash(path: Path, chosen: str | None) -> bool:
+    return bool(chosen and (place := cloud_place(path)) and place.hash not in (None, chosen))
 
 
 def discover_tiles(paths: Iterable[Path]) -> Dataset:
@@ -105,7 +139,8 @@ def _add_file(path: Path, found: _Found) -> None:
     if suffix not in TILE_SUFFIXES + CLOUD_SUFFIXES:
         raise AuditError(f"{path} is not a .las, .laz or .h5 file.")
     (found.tiles if suffix in TILE_SUFFIXES else found.clouds).append((DataFile(path, "train", path.stem), None))
-    found.named.add(path)
+    found.files.add(path)
+    found.untiled.add(path)
 
 
 def _add_folder(top: Path, found: _Found) -> None:
@@ -118,19 +153,50 @@ def _add_folder(top: Path, found: _Found) -> None:
     found.tiles += tiles
     found.clouds += clouds
     if all(place is None and split_id(file.id)[0] == file.id for file, place in clouds):
-        found.named.update(file.path for file, _ in clouds)
+        found.untiled.update(file.path for file, _ in clouds)
     if foreign := sum(name.lower().endswith(FOREIGN_SUFFIXES) for names in listing.files.values() for name in names):
         found.notes.append(f"PLY files in {top} were not read: {foreign:,}.")
+        if not clouds:  # SPT does not read a tile whose cloud exists.
+            reason = f"The PLY tiles in {top} were not read, so their preprocessing may fail."
+            found.unread.append(Unknown(reason, "Convert them to LAS, or move them out if SPT does not use them"))
 
 
-def _val_beside(top: Path) -> Path | None:
-    """The validation folder that goes with processed/train or one of its hashes, for an epoch that needs both."""
-    place = cloud_place(top)
-    if not place or place.split != "train" or place.below:
-        return None
-    train = absolute(top).parent if place.hash else absolute(top)
-    val = place.root / train.parent.name / "val" / (place.hash or "")
-    return val if os.path.lexists(val) else None
+def _add_rest_of_tree(paths: list[Path], found: _Found) -> bool:
+    """Add the clouds of the tree that `paths` lead into. Whether there is one."""
+    places = [place for _, place in found.clouds if place]
+    if found.files and not places:
+        return _add_beside_files(found)
+    root = _one_root(found.clouds) or _one_root(found.tiles)
+    home = places[0].home if places else root and not found.clouds and _child(root, "processed")
+    if home and not any(absolute(home).is_relative_to(absolute(path)) for path in paths):
+        _add_folder(home, found)
+    return bool(home)
+
+
+def _add_beside_files(found: _Found) -> bool:
+    """Training clouds that were named one by one bring the other splits of their hash."""
+    places = [cloud_place(file.path.parent) for file, _ in found.clouds]
+    homes = {place and (absolute(place.home), place.split, place.hash) for place in places}
+    if len(homes) != 1 or not (place := places[0]) or place.split != "train":
+        return False
+    for split in SPLITS[1:]:
+        if (folder := _child(place.home, split)) and os.path.lexists(folder / (place.hash or "")):
+            _add_folder(folder / (place.hash or ""), found)
+    return True
+
+
+def _child(folder: Path, name: str) -> Path | None:
+    """In any letter case."""
+    with suppress(OSError):
+        return next((each for each in sorted(folder.iterdir()) if each.name.lower() == name), None)
+    return None
+
+
+def _raw_tiles(root: Path | None, found: _Found) -> list[DataFile]:
+    """The tree's tiles in any format, whether or not they were given."""
+    raw = root and _child(root, "raw")
+    placed = _placed(raw, walk(raw), TILE_SUFFIXES + FOREIGN_SUFFIXES, tile_place) if raw else found.tiles
+    return [file for file, _ in placed]
 
 
 def _placed(
@@ -165,34 +231,6 @@ def _one_root(placed: list[_Placed]) -> Path | None:
             f"There are several datasets: {', '.join(sorted(map(str, roots.values())))}. Give one of them."
         )
     return next(iter(roots.values()), None)
-
-
-def _choose_hash(clouds: list[_Placed], wanted: str | None) -> str | None:
-    hashes: dict[str, list[DataFile]] = {}
-    for file, place in clouds:
-        if place and place.hash:
-            hashes.setdefault(place.hash, []).append(file)
-    if wanted in hashes:
-        return wanted
-    matches = [name for name in hashes if name.startswith(wanted or "")]
-    if len(matches) == 1 or not hashes:
-        return next(iter(matches), None)
-    dated = sorted(((_newest(files), name) for name, files in hashes.items()), reverse=True)
-    choices = "; ".join(f"{name} ({date}, {_counts(hashes[name])})" for date, name in dated)
-    problem = f"--hash {wanted} does not name one hash folder" if wanted else "There are several hash folders"
-    raise AuditError(f"{problem}. Choose one with --hash, newest first: {choices}.")
-
-
-def _newest(files: list[DataFile]) -> str:
-    newest = 0.0
-    for file in files:
-        with suppress(OSError):
-            newest = max(newest, file.path.lstat().st_mtime)
-    return f"{datetime.fromtimestamp(newest):%Y-%m-%d %H:%M}"
-
-
-def _counts(files: list[DataFile]) -> str:
-    return ", ".join(f"{count:,} {split}" for split, count in Counter(file.split for file in files).items())
 
 
 def _distinct(files: Iterable[DataFile]) -> tuple[DataFile, ...]:

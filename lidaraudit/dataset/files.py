@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
@@ -32,6 +32,10 @@ class Dataset:
     """One sentence for each thing that was found and left out."""
     listed: bool = False
     """The training clouds are those of the user's own list."""
+    named: frozenset[Path] = frozenset()
+    """The files that the user named one by one."""
+    unknowns: tuple[Unknown, ...] = ()
+    """What the run may read that is not here."""
 
     def noting(self, sentence: str) -> "Dataset":
         return replace(self, not_checked=(*self.not_checked, sentence))

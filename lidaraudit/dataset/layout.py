@@ -22,17 +22,23 @@ class Place:
     hash: str | None
     below: tuple[str, ...]
     """The folders between the hash, or raw/<split>, and this one."""
+    home: Path
+    """The raw/ or processed/ folder itself."""
 
 
 def tile_place(folder: Path) -> Place | None:
     parts = _parts(folder)
     for index in range(len(parts) - 1, 1, -1):
         if (split := _SPLITS.get(parts[index].lower())) and parts[index - 1].lower() == "raw":
-            return Place(_ancestor(folder, parts, index - 1), split, None, parts[index + 1 :])
+            return Place(
+                _ancestor(folder, parts, index - 1), split, None, parts[index + 1 :], _ancestor(folder, parts, index)
+            )
     # Some datasets keep the tiles of every split in raw/ itself.
     for index in range(len(parts) - 1, 0, -1):
         if parts[index].lower() == "raw" and os.path.isdir(Path(*parts[:index], "processed")):  # noqa: PTH112
-            return Place(_ancestor(folder, parts, index), "train", None, parts[index + 1 :])
+            return Place(
+                _ancestor(folder, parts, index), "train", None, parts[index + 1 :], _ancestor(folder, parts, index + 1)
+            )
     return None
 
 
@@ -43,7 +49,13 @@ def cloud_place(folder: Path) -> Place | None:
         hash_name = parts[index + 1] if index + 1 < len(parts) else None
         split = _SPLITS.get(parts[index].lower())
         if split and (parts[index - 1].lower() == "processed" or _HASH.fullmatch(hash_name or "")):
-            return Place(_ancestor(folder, parts, index - 1), split, hash_name, parts[index + 2 :])
+            return Place(
+                _ancestor(folder, parts, index - 1),
+                split,
+                hash_name,
+                parts[index + 2 :],
+                _ancestor(folder, parts, index),
+            )
     return None
 
 
@@ -59,5 +71,5 @@ def _parts(folder: Path) -> tuple[str, ...]:
 def _ancestor(folder: Path, parts: tuple[str, ...], length: int) -> Path:
     steps = len(parts) - length
     if steps <= len(folder.parts) and ".." not in folder.parts:
-        return Path(*folder.parts[:-steps])
+        return Path(*folder.parts[: len(folder.parts) - steps])
     return Path(*parts[:length])

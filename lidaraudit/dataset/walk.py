@@ -1,7 +1,9 @@
 """List the point-cloud files below a folder."""
 
+import json
 import os
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +18,9 @@ FOREIGN_SUFFIXES = (".ply",)
 MAX_VISITS = 200
 
 _SUFFIXES = TILE_SUFFIXES + CLOUD_SUFFIXES + FOREIGN_SUFFIXES
+_CASE_FILE, _CASE_KEYS = "case.json", {"format", "source", "outcome", "clouds"}
+_CASE_CONTENT = ("clouds", "batch.h5", "crop.laz")
+MAX_CASE_BYTES = 256 << 20  # the nodes kept by a batch of whole tiles take a few MB
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Listing:
 
 
 def walk(top: Path) -> Listing:
-    """Follows links. Skips hidden folders, case folders, and the `._*` files that macOS leaves on other disks."""
+    """Follows links. Skips hidden folders, our cases' files, and the `._*` files that macOS leaves on other disks."""
     listing = Listing()
     visits: Counter[Path] = Counter()
     real_top = top.resolve()
@@ -48,12 +53,21 @@ def walk(top: Path) -> Listing:
         except OSError as error:
             listing.report(folder, "error", f"The folder cannot be listed: {error.strerror}.")
             continue
-        if folder != top and any(entry.name == "case.json" for entry in entries):
-            continue
+        if folder != top and any(entry.name == _CASE_FILE for entry in entries) and _is_case(folder / _CASE_FILE):
+            entries = [entry for entry in entries if entry.name not in _CASE_CONTENT]
         for entry in _sift(folder, entries, listing):
             target = (real / entry.name).resolve() if entry.is_symlink() else real / entry.name
             pending.append((folder / entry.name, target, above | {real}))
     return listing
+
+
+def _is_case(file: Path) -> bool:
+    """Other tools write files of that name too."""
+    with suppress(OSError, ValueError, RecursionError):
+        if file.is_file() and file.stat().st_size <= MAX_CASE_BYTES:
+            content = json.loads(file.read_bytes())
+            return isinstance(content, dict) and content.keys() >= _CASE_KEYS
+    return False
 
 
 def _sift(folder: Path, entries: list[os.DirEntry[str]], listing: Listing) -> list[os.DirEntry[str]]:

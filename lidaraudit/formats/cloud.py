@@ -88,6 +88,14 @@ Level = dict[str, np.ndarray | Ragged]
 
 
 @dataclass(frozen=True)
+class Fault:
+    level: int
+    key: str
+    """Empty for a fault of the whole file."""
+    message: str
+
+
+@dataclass(frozen=True)
 class Cloud:
     layout: Layout
     levels: dict[int, Level]
@@ -96,6 +104,8 @@ class Cloud:
     """Nodes per level, known even where `pos` was not loaded."""
     stored: dict[int, frozenset[str]]
     """The keys that the file has at each level, loaded or not."""
+    storage_faults: tuple[Fault, ...] = ()
+    """What SPT's loader raises on, and reading has smoothed over."""
 
     @property
     def top(self) -> int:

@@ -1,18 +1,26 @@
 """Ways in which a readable cloud contradicts itself. Each looks only at the keys that were loaded."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.cloud import Cloud, Fault, Ragged
 
 
-@dataclass(frozen=True)
-class Fault:
-    level: int
-    key: str
-    message: str
+def loader_faults(cloud: Cloud) -> Iterator[Fault]:
+    """What SPT's `NAG.load`, or the batching after it, raises on."""
+    yield from cloud.storage_faults
+    if cloud.layout.generation == 3:  # SPT 2 widens every integer as it loads
+        yield from wide_unsigned_faults(cloud)
+
+
+def wide_unsigned_faults(cloud: Cloud) -> Iterator[Fault]:
+    """torch has no such types before 2.3, and few operations on them since."""
+    for level, keys in cloud.levels.items():
+        for key, value in keys.items():
+            arrays = (value.pointers, *value.values) if isinstance(value, Ragged) else (value,)
+            if wide := next((each.dtype for each in arrays if each.dtype.kind == "u" and each.itemsize > 1), None):
+                yield Fault(level, key, f"{key} is {wide}; it must be uint8 or a signed type.")
 
 
 def hierarchy_faults(cloud: Cloud) -> Iterator[Fault]:

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.cloud import Children, Cloud, Histogram, Instances, Layout, Level, Ragged
+from lidaraudit.formats.cloud import Children, Cloud, Fault, Histogram, Instances, Layout, Level, Ragged
 
 MAX_LEVELS = 16  # stock configs have 3 or 4
 MAX_CLASSES = 4096  # bounds a dense histogram; the widest public label sets have a few hundred
@@ -59,9 +59,20 @@ class _Reader:
     def __init__(self, file: h5py.File, size: int) -> None:
         self.size = size
         self.layout, self.groups = _find_levels(file)
+        self.faults: list[Fault] = []
+        self._reading = min(self.groups), ""
+        # SPT counts the levels by the entries at the root.
+        names = {group.name.lstrip("/") for group in self.groups.values()}
+        if "" not in names and (extra := sorted(set(_names(file)) - names)):
+            self._reject(f"The root of the file holds {', '.join(extra[:3])}; it may hold only the levels.")
+
+    def _reject(self, message: str) -> None:
+        """Record a fault of the key that is being read."""
+        self.faults.append(Fault(*self._reading, message))
 
     def cloud(self, wanted: KeyFilter) -> Cloud:
-        levels, counts, stored = {}, {}, {}
+        levels: dict[int, Level] = {}
+        counts, stored = {}, {}
         for number, group in self.groups.items():
             places = self._places(group)
             if places.get("pos") != "":
@@ -69,9 +80,12 @@ class _Reader:
             shape = self._dataset(group, "pos")[1]
             if len(shape) != 2 or shape[1] != 3:
                 raise UnreadableError(f"level {number} has positions of shape {shape}, not (n, 3)")
-            levels[number] = {key: self._value(group, at, key) for key, at in places.items() if wanted(number, key)}
+            levels[number] = {}
+            for key in (key for key in places if wanted(number, key)):
+                self._reading = number, key
+                levels[number][key] = self._value(group, places[key], key)
             counts[number], stored[number] = shape[0], frozenset(places)
-        return Cloud(self.layout, levels, counts, stored)
+        return Cloud(self.layout, levels, counts, stored, tuple(self.faults))
 
     def _places(self, group: h5py.Group) -> dict[str, str]:
         """Each key of a level, with the container that holds it ("" for a plain array)."""
@@ -87,12 +101,20 @@ class _Reader:
         if not container:
             return self._array(level, key)
         group = _group(level, f"{container}/{key}")
+        if container != "_csr_" and self.layout is Layout.SPT_3:
+            if "is_index_value" in group:
+                self._array(group, "is_index_value")
+            else:
+                self._reject(f"{key} has no is_index_value.")
         if container == "_cluster_":
             return Children(*self._lists(group, _CHILDREN[self.layout]))
         if container != "_csr_":
             return Instances(*self._lists(group, _INSTANCES[self.layout]))
         pointers, values = self._lists(group, ("columns", "values"))
-        rows, width = (int(length) for length in self._array(group, "shape").tolist())
+        shape = self._array(group, "shape")
+        if shape.dtype.kind not in "iu":
+            self._reject(f"The shape of {key} is {shape.dtype}; it must be integers.")
+        rows, width = (int(length) for length in shape.tolist())
         columns = values[0]
         inside = columns.dtype.kind in "iu" and (not len(columns) or 0 <= columns.min() <= columns.max() < width)
         if rows != len(pointers) - 1 or not 0 < width <= MAX_CLASSES or not inside:
@@ -109,6 +131,9 @@ class _Reader:
 
     def _array(self, group: h5py.Group, name: str) -> np.ndarray:
         dataset, shape, dtype = self._dataset(group, name)
+        if not dtype.isnative or not shape:
+            wrong = "is big-endian; it must be little-endian" if shape else "has no axis; it needs at least one"
+            self._reject(f"{_place(group, name).split('/', 2)[-1]} {wrong}.")
         array = np.empty(shape, dtype.newbyteorder("="))
         if array.size:
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import laspy
 import lazrs
 import numpy as np
-from laspy import DecompressionSelection, LazBackend
+from laspy import LazBackend
 
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.crs import read_crs
@@ -20,8 +20,6 @@ MAX_POINTS = 2**31 - 1  # SPT cannot index more
 MAX_RECORDS = 100_000  # VLRs, or EVLRs; real files have up to a few hundred
 MAX_METADATA_BYTES = 256 << 20
 MAX_COORDINATE = 1e15  # beyond this, a scale or an offset is damage
-
-ALL_FIELDS = DecompressionSelection.all()
 
 _LAS_CHUNK = 50_000  # stays in the processor's cache
 _LAZ_CHUNK = 200_000  # four of LAZ's usual chunks, which decode side by side
@@ -48,28 +46,21 @@ def _decoding() -> Iterator[None]:
 
 
 @contextmanager
-def open_tile(path: Path, fields: DecompressionSelection = ALL_FIELDS) -> Iterator["Tile"]:
-    """Open a tile, of which LAZ 1.4 decodes only `fields`. Opening and reading raise `UnreadableError`."""
+def open_tile(path: Path) -> Iterator["Tile"]:
+    """Open a tile. Opening and reading raise `UnreadableError`."""
     with _decoding():
         if not stat.S_ISREG(path.stat().st_mode):
             raise UnreadableError("it is not a regular file")
         file = path.open("rb")
     with file:
         with _decoding():
-            tile = Tile(file, fields)
+            tile = Tile(file)
         yield tile
 
 
-def basic_fields(*, colour: bool, intensity: bool) -> DecompressionSelection:
-    """Position, return number and class, and the others that are asked for."""
-    fields = DecompressionSelection.base().decompress_z().decompress_classification()
-    fields = fields.decompress_intensity() if intensity else fields
-    return fields.decompress_rgb() if colour else fields
-
-
 class Tile:
-    def __init__(self, file: BinaryIO, fields: DecompressionSelection) -> None:
-        self._file, self._fields = file, fields
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self._size = os.fstat(file.fileno()).st_size
         self.legacy_count = self._check_preamble()
         """The 32-bit point count, which LAS 1.4 may leave at 0."""
@@ -86,6 +77,10 @@ class Tile:
         if self.count > MAX_POINTS:
             raise UnreadableError(f"its header claims {self.count:,} points, and the limit is {MAX_POINTS:,}")
 
+    @property
+    def needs_laszip(self) -> bool:
+        return self._backend is LazBackend.Laszip
+
     def chunks(self) -> Iterator[np.ndarray]:
         """Every point, as raw records in laspy's dtype. The next chunk may overwrite this one."""
         dtype, compressed = self.header.point_format.dtype(), self.header.are_points_compressed
@@ -94,7 +89,7 @@ class Tile:
             return
         with _decoding():
             self._file.seek(self.header.offset_to_point_data)
-            decoder = self._backend.create_reader(self._file, self.header, self._fields) if compressed else None
+            decoder = self._backend.create_reader(self._file, self.header) if compressed else None
         buffer = np.empty(0 if decoder else min(step, self.count) * dtype.itemsize, np.uint8)
         for done in range(0, self.count, step):
             wanted = min(step, self.count - done)

@@ -11,9 +11,8 @@ import numpy as np
 
 from lidaraudit import __version__
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.live.batches import Planned, Pool, plan
 from lidaraudit.live.process import Spt
 from lidaraudit.live.records import UNINSPECTED, Record, centres_of, failure_of, steps_of
@@ -23,10 +22,11 @@ from lidaraudit.replay.casefile import CaseFolders
 from lidaraudit.replay.cases import varied_first
 from lidaraudit.replay.epochs import Schedule
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.run import Stop, planned_epochs
+from lidaraudit.replay.run import Stop
 from lidaraudit.replay.store import SkeletonStore, key_of
 from lidaraudit.replay.tally import FailedBatch, Tallier
 from lidaraudit.results.replay import Case, Cause, Failure, ReplayResult
+from lidaraudit.results.unknowns import LIST_FLAGS, WRITE_LIST
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class _Failed(FailedBatch):
 
 
 def replay_live(
-    dataset: Dataset, config: TrainingConfig, options: ReplayOptions, spt: Spt, progress: Progress = quiet
+    store: SkeletonStore, config: TrainingConfig, options: ReplayOptions, spt: Spt, progress: Progress = quiet
 ) -> ReplayResult:
     """Once batches are running, Ctrl-C gives what was found so far."""
     if options.max_batch_points:
         raise AuditError("--max-batch-points is not checked with --spt. Leave out one of them.")
     began, run = time.perf_counter(), _Run(config, options)
-    run.read(dataset, progress)
+    run.read(store, progress)
     with ExitStack() as stack:
         pool = Pool(stack, spt, config, options, run.planned)
         stopped = run.batches(pool, progress)
@@ -66,6 +66,7 @@ def replay_live(
         cases=tuple(cases),
         findings=tuple(run.findings),
         not_checked=tuple(dict.fromkeys(run.not_checked)),
+        unknowns=tuple(run.unknowns),
         seconds=time.perf_counter() - began,
         full_batches=sum(tallier.batches for tallier in run.talliers.values()),
     )
@@ -73,18 +74,18 @@ def replay_live(
 
 class _Run:
     def __init__(self, config: TrainingConfig, options: ReplayOptions) -> None:
-        self.config, self.options, self.epochs = config, options, planned_epochs(config, options)
+        self.config, self.options, self.epochs = config, options, options.epochs_of(config)
         self.generation = 0
         self.schedules: dict[str, Schedule] = {}
         self.talliers: dict[str, Tallier] = {}
         self.findings: list[Finding] = []
         self.not_checked: list[str] = []
+        self.unknowns: list[Unknown] = []
         self._kinds: dict[Failure, Failure] = {}
 
-    def read(self, dataset: Dataset, progress: Progress) -> None:
+    def read(self, store: SkeletonStore, progress: Progress) -> None:
         """Damaged clouds are findings, and stay away from SPT. The sizes of the others order the buckets."""
-        with SkeletonStore(dataset, self.config, self.options) as store:
-            pack = store.load(progress)
+        pack = store.load(progress)
         self.findings += flaw_findings(store.flaws, pack)
         for split, files in store.stages.items():
             paths = [file.path for file in files if file.path not in store.flaws]
@@ -130,9 +131,14 @@ class _Run:
         for split, tallier in self.talliers.items():
             theirs, ours = ({Path(path).resolve().name for path in paths} for paths in (listed[split], tallier.paths))
             if theirs != ours or len(listed[split]) != len(tallier.paths):
-                self.not_checked.append(
+                reason = (
                     f"The datamodule lists {len(listed[split]):,} {split} clouds, which are not the "
                     f"{len(tallier.paths):,} that were replayed."
+                )
+                self.unknowns.append(
+                    Unknown(reason, WRITE_LIST, LIST_FLAGS)
+                    if split == "train"
+                    else Unknown(reason, "Give the dataset that your datamodule reads, with no other cloud in it")
                 )
 
     def cases(self, about: Record) -> tuple[list[Cause], list[Case]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,6 @@ from lidaraudit.progress import Progress
 from lidaraudit.repair.choose import Choice, choose_pruning
 from lidaraudit.repair.search import DIFFUSE
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.run import planned_epochs
 from lidaraudit.replay.stage import prepare_stages
 from lidaraudit.replay.store import SkeletonStore
 from lidaraudit.results.repair import Exclusion
@@ -33,7 +33,6 @@ class Repairs:
     excluded: tuple[Exclusion, ...]
     voxels: int
     """In the training clouds, before pruning."""
-    store: SkeletonStore
 
 
 def plan_repairs(
@@ -42,6 +41,7 @@ def plan_repairs(
     options: ReplayOptions,
     risk: RiskOptions,
     drop_level: int | None,
+    store: SkeletonStore,
     progress: Progress,
 ) -> Repairs:
     if drop_level and config.model_levels and drop_level <= config.model_levels:
@@ -49,25 +49,29 @@ def plan_repairs(
             f"--drop-level {drop_level} would remove a level that the model uses: {config.source} goes up to level "
             f"{config.model_levels}."
         )
-    epochs, top = planned_epochs(config, options), drop_level and drop_level - 1
-    with SkeletonStore(dataset, config, options) as store:
-        stages = prepare_stages(store, config, options, progress)
-        if "train" not in stages.by_split:
-            causes = [f"{finding.path}: {finding.message}" for finding in stages.findings[:1]]
-            raise AuditError(" ".join(["There is nothing to fix: no training cloud is usable.", *causes]))
-        skeletons, variants = stages.by_split["train"].engine.skeletons, Variants(store, stages)
-        if top and top >= skeletons.top:
-            raise AuditError(
-                f"--drop-level {drop_level} would remove nothing: the clouds end at level {skeletons.top}."
-            )
-        before = start = _whole(forecast(stages, epochs, risk, progress, mapped=not top))
-        if top:
-            start = _whole(forecast(variants.up_to_level(top), epochs, risk, progress))
-        choice = choose_pruning(variants, start, risk, progress, top)
-        after = _whole(forecast(choice.stages, epochs, risk, progress)) if choice.removed else start
-    after = replace(after, findings=before.findings, not_checked=before.not_checked)
+    epochs, top = options.epochs_of(config), drop_level and drop_level - 1
+    stages = prepare_stages(store, config, options, progress)
+    if "train" not in stages.by_split:
+        causes = [f"{finding.path}: {finding.message}" for finding in stages.findings[:1]]
+        raise AuditError(" ".join(["There is nothing to fix: no training cloud is usable.", *causes]))
+    skeletons, variants = stages.by_split["train"].engine.skeletons, Variants(store, stages)
+    if top and top >= skeletons.top:
+        raise AuditError(f"--drop-level {drop_level} would remove nothing: the clouds end at level {skeletons.top}.")
+    measure = partial(forecast, epochs=epochs, options=risk, progress=progress, last_batches=stages.other_last_batches)
+    before = start = _whole(measure(stages, mapped=not top))
+    if top:
+        start = _whole(measure(variants.up_to_level(top)))
+    choice = choose_pruning(variants, start, risk, progress, top)
+    after = _whole(measure(choice.stages)) if choice.removed else start
+    after = replace(
+        after,
+        findings=before.findings,
+        not_checked=before.not_checked,
+        effort=risk.effort,
+        unrun_chains=tuple(stages.unknowns),
+    )
     voxels = sum(summary.nodes[0] for summary in skeletons.summaries)
-    return Repairs(choice.removed, top, before, after, tuple(_exclusions(dataset, after, choice)), voxels, store)
+    return Repairs(choice.removed, top, before, after, tuple(_exclusions(dataset, after, choice)), voxels)
 
 
 def _whole(result: RiskResult) -> RiskResult:

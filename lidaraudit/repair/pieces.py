@@ -11,7 +11,7 @@ from lidaraudit.checks.geometry.cells import TooScatteredError
 from lidaraudit.checks.geometry.points import Store
 from lidaraudit.checks.measure_tile import in_degrees, points_of
 from lidaraudit.errors import AuditError, UnreadableError
-from lidaraudit.formats.las import Tile, basic_fields, open_tile
+from lidaraudit.formats.las import Tile, open_tile
 from lidaraudit.formats.las_writer import PieceWriter, Template
 from lidaraudit.repair.cuts import Fork, Limits, Plan, route
 from lidaraudit.results.repair import Rejection
@@ -41,7 +41,7 @@ class Pieces:
 def cut_tile(limits: Limits, out: Path, task: Task) -> Pieces:
     """`out` is only named in errors. A tile that needs no cut is copied as it is."""
     before = stamp(task.source)
-    with open_tile(task.source, basic_fields(colour=False, intensity=False)) as tile:
+    with open_tile(task.source) as tile:
         if limits.tiles(tile.count) > MAX_PIECES:
             raise AuditError(f"{task.source} would be cut into more than {MAX_PIECES:,} tiles. Raise --max-points.")
         try:

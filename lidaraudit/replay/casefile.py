@@ -12,12 +12,12 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from lidaraudit.dataset.walk import MAX_CASE_BYTES
 from lidaraudit.errors import AuditError
 from lidaraudit.results.replay import Case, Centre, Failure, StepCounts
 from lidaraudit.storage import draft_beside
 
 FORMAT = 1
-MAX_BYTES = 256 << 20  # the nodes kept by a batch of whole tiles take a few MB
 CASE_FILE, CONFIG_FILE = "case.json", "config.yaml"
 
 
@@ -142,8 +142,8 @@ def open_case(path: Path) -> SavedCase:
     folder = path.parent if path.name == CASE_FILE else path
     file = folder / CASE_FILE
     try:
-        if _regular_size(file) > MAX_BYTES:
-            raise AuditError(f"{file} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        if _regular_size(file) > MAX_CASE_BYTES:
+            raise AuditError(f"{file} is larger than the limit of {MAX_CASE_BYTES >> 20} MiB.")
         data = json.loads(file.read_bytes())
         if data["format"] != FORMAT:
             raise AuditError(f"{file} has format {data['format']!r}; this lidaraudit reads {FORMAT}. Upgrade it.")

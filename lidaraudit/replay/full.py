@@ -76,7 +76,7 @@ class FullRun:
         self._gaps: dict[str, None] = {}
         self._budget = memory or default_budget(torch.device("cpu"))
         self._most_bytes = 0
-        self._shelf = Shelf(config, engine.chain.setting.bottom)
+        self._shelf = Shelf(config, engine.chain.setting)
 
     @property
     def not_checked(self) -> list[str]:

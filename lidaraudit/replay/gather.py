@@ -9,9 +9,10 @@ import torch
 
 from lidaraudit.chain import draws
 from lidaraudit.chain.actions import VOXELS
-from lidaraudit.chain.batches import Batches
+from lidaraudit.chain.batches import Batches, Setting
 from lidaraudit.chain.ragged import bounds, pick, smallest
 from lidaraudit.chain.trace import edges_kept
+from lidaraudit.config.keys import Keys
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.hdf5 import read_cloud
@@ -33,16 +34,17 @@ class Choice:
     stream: torch.Tensor
 
 
-def load_cloud(path: Path, config: TrainingConfig, bottom: int) -> Cloud:
+def load_cloud(path: Path, config: TrainingConfig, setting: Setting) -> Cloud:
     """The keys that training loads, and those without which there is no hierarchy to gather from."""
+    keys = Keys(config, setting.rules.generation)
+    bottom = setting.bottom
 
     def wanted(level: int, key: str) -> bool:
-        loaded = config.segment_load_keys if level else config.point_load_keys
         needed = key in ("pos", "super_index") or (key == "sub" and level > 0)
-        return level >= bottom and (loaded is None or key in loaded or needed)
+        return level >= bottom and (needed or keys.loads(level, key))
 
     cloud = read_cloud(path, wanted)
-    return replace(cloud, levels={level: keys for level, keys in cloud.levels.items() if level >= bottom})
+    return replace(cloud, levels={level: own for level, own in cloud.levels.items() if level >= bottom})
 
 
 def choices(batch: Batches) -> list[Choice]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from lidaraudit.config.settings import Batching
+from lidaraudit.config.training import TrainingConfig
 from lidaraudit.errors import AuditError
 
 if TYPE_CHECKING:
@@ -55,3 +56,15 @@ class ReplayOptions:
         for name in ("epochs", "bucket_batches", "pool_buckets", "max_batch_points", "memory", "workers"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise AuditError(f"{name} is {value}; it must be at least 1.")
+
+    def epochs_of(self, config: TrainingConfig) -> int:
+        """How many epochs to run."""
+        epochs = self.epochs or config.max_epochs
+        if not epochs:
+            raise AuditError(
+                f"{config.source} does not say how long training runs. Give --set trainer.max_epochs=N, or say how "
+                "many epochs to replay with --epochs."
+            )
+        if epochs > MAX_EPOCHS:
+            raise AuditError(f"{epochs:,} epochs is more than the limit of {MAX_EPOCHS:,}.")
+        return epochs

@@ -1,8 +1,6 @@
 """A whole replay: the training epochs, one pass of validation and test, and the cases."""
 
-import importlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Literal
 
@@ -10,19 +8,21 @@ import torch
 
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
-from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.account import crashes_first, result_of
 from lidaraudit.replay.cases import CaseMaker
-from lidaraudit.replay.options import MAX_EPOCHS, ReplayOptions
+from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.sizes import batch_sizes
 from lidaraudit.replay.splitrun import SplitRun
 from lidaraudit.replay.stage import Stages, prepare_stages
 from lidaraudit.replay.store import SkeletonStore
 from lidaraudit.results.replay import BatchSizes, ReplayResult
+from lidaraudit.results.unknowns import unconfirmed_list
 
 Stop = Literal["", "fail-fast", "interrupted"]
+
+_BATCHES_AT_ONCE = 1 << 12
 
 
 def replay_dataset(
@@ -33,13 +33,10 @@ def replay_dataset(
     store: SkeletonStore | None = None,
 ) -> ReplayResult:
     """Once batches are running, Ctrl-C gives what was found so far."""
-    began, epochs = time.perf_counter(), planned_epochs(config, options)
+    began, epochs = time.perf_counter(), options.epochs_of(config)
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))
-        with ThreadPoolExecutor(1) as importer:  # torch_geometric takes a second or more, while workers read clouds
-            loading = importer.submit(importlib.import_module, "torch_geometric")
-            stages = prepare_stages(store, config, options, progress)
-            loading.result()  # a second try would meet a half-loaded package, and hide the cause
+        stages = prepare_stages(store, config, options, progress)
         if stages.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(stages.device)
         runs = {
@@ -50,10 +47,13 @@ def replay_dataset(
         for run in runs.values():
             stages.findings += run.findings()
             stages.not_checked += run.not_checked()
+            stages.unknowns += run.unknowns
         talliers = {split: run.tallier for split, run in runs.items()}
         maker = CaseMaker(stages, crashes_first(talliers.values()))
         try:
             maker.make()
+            if not stopped and not maker.causes:
+                stages.unknowns += _other_last_batches(stages, epochs, progress)
             _note_changes(stages, store)
         except KeyboardInterrupt:
             stopped = "interrupted"
@@ -70,21 +70,13 @@ def replay_dataset(
         cases=maker.cases,
         findings=tuple(dict.fromkeys(stages.findings)),
         not_checked=tuple(stages.not_checked),
+        unknowns=tuple(stages.unknowns),
         seconds=time.perf_counter() - began,
         full_batches=sum(run.full_batches for run in runs.values()),
         undercounted=tuple(split for split, run in runs.items() if run.undercounts),
         sizes=sizes,
         peak_device_bytes=torch.cuda.max_memory_allocated(stages.device) if stages.device.type == "cuda" else None,
     )
-
-
-def planned_epochs(config: TrainingConfig, options: ReplayOptions) -> int:
-    epochs = options.epochs or config.max_epochs
-    if not epochs or epochs < 1:
-        raise AuditError(f"{config.source} does not set trainer.max_epochs. Say how many to replay with --epochs.")
-    if epochs > MAX_EPOCHS:
-        raise AuditError(f"{epochs:,} epochs is more than the limit of {MAX_EPOCHS:,}.")
-    return epochs
 
 
 def _run_splits(runs: dict[str, SplitRun]) -> tuple[Stop, dict[str, BatchSizes]]:
@@ -97,6 +89,19 @@ def _run_splits(runs: dict[str, SplitRun]) -> tuple[Stop, dict[str, BatchSizes]]
     except KeyboardInterrupt:
         return "interrupted", sizes
     return "fail-fast" if stopped else "", sizes
+
+
+def _other_last_batches(stages: Stages, epochs: int, progress: Progress) -> list[Unknown]:
+    """Replay each epoch's last batch at the other sizes that it could have, up to the first failure."""
+    for size in stages.other_last_batches:
+        stage = stages.by_split["train"]
+        schedule = stage.schedule.last_batches_of(size)
+        for first, trials in schedule.blocks(epochs, _BATCHES_AT_ONCE):
+            progress(f"Replaying last batches of {size}", first, epochs * schedule.per_epoch)
+            for failed in stage.engine.failures(trials):
+                blamed = int(trials.clouds[failed.trial, failed.centres[0].cloud if failed.centres else 0])
+                return [unconfirmed_list(len(stage.paths), size, "a batch would fail", stage.paths[blamed])]
+    return []
 
 
 def _note_changes(stages: Stages, store: SkeletonStore) -> None:

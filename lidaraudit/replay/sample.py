@@ -25,9 +25,9 @@ def write_sample(
     case: Case, config: TrainingConfig, state: Batches, offsets: Sequence[np.ndarray], folder: Path
 ) -> list[str]:
     """Write what the clouds allow, since a case is often about odd ones. Says what was left out, and why."""
-    chosen, bottom = choices(state), state.setting.bottom
+    chosen = choices(state)
     try:
-        clouds = [load_cloud(path, config, bottom) for path in case.clouds]
+        clouds = [load_cloud(path, config, state.setting) for path in case.clouds]
         unlike = mismatches(clouds)
         clouds = joinable(clouds, unlike)
         parts = [take(clouds[choice.slot], choice) for choice in chosen]

@@ -4,13 +4,14 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
+from lidaraudit.chain.batches import Setting
 from lidaraudit.checks.measure_cloud import non_finite_faults, row_faults
 from lidaraudit.checks.wording import place_of
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.errors import UnreadableError
 from lidaraudit.findings import Finding
-from lidaraudit.formats.cloud import Cloud, Ragged
-from lidaraudit.formats.faults import Fault, edge_faults, hierarchy_faults
+from lidaraudit.formats.cloud import Cloud, Fault, Ragged
+from lidaraudit.formats.faults import edge_faults, hierarchy_faults
 from lidaraudit.formats.skeleton import Summary
 from lidaraudit.replay.account import REMAKE
 from lidaraudit.replay.gather import load_cloud
@@ -34,10 +35,10 @@ class Loaded:
 class Shelf:
     """For one thread at a time."""
 
-    def __init__(self, config: TrainingConfig, bottom: int) -> None:
+    def __init__(self, config: TrainingConfig, setting: Setting) -> None:
         self.room = 0
         """Bytes."""
-        self._config, self._bottom = config, bottom
+        self._config, self._setting = config, setting
         self._kept: OrderedDict[Path, Loaded] = OrderedDict()
         self._used = 0
         self._checked: dict[Path, tuple[int, Fault | None, Finding | None]] = {}
@@ -65,7 +66,7 @@ class Shelf:
 
     def _read(self, path: Path, summary: Summary) -> Loaded | Finding:
         try:
-            cloud, stamp = load_cloud(path, self._config, self._bottom), path.stat().st_mtime_ns
+            cloud, stamp = load_cloud(path, self._config, self._setting), path.stat().st_mtime_ns
         except (UnreadableError, OSError) as error:
             return Finding("unreadable-file", "error", path, f"It cannot be read in full: {error}.", advice=REMAKE)
         if (checked := self._checked.get(path)) and checked[0] == stamp:
@@ -74,7 +75,7 @@ class Shelf:
         for fault in (each for each in faults if each.key != "edge_attr"):
             check = "bad-edges" if fault.key == "edge_index" else "broken-hierarchy"
             return Finding(check, "error", path, f"At level {fault.level}: {fault.message}", advice=REMAKE)
-        if [cloud.counts[level] for level in cloud.levels] != list(summary.nodes[self._bottom :]):
+        if [cloud.counts[level] for level in cloud.levels] != list(summary.nodes[self._setting.bottom :]):
             return Finding("unreadable-file", "error", path, "It changed during the replay.", advice="Run it again.")
         faults += [Fault(each.level, each.key, each.message) for each in row_faults(cloud)]
         self._checked[path] = stamp, next(iter(faults), None), _non_finite(path, cloud)

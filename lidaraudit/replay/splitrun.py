@@ -11,7 +11,7 @@ from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.ragged import Workspace
 from lidaraudit.chain.trace import selecting_steps
 from lidaraudit.cluster.batches import cluster_chunks
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.progress import Progress
 from lidaraudit.replay.budget import PointBudget
 from lidaraudit.replay.chunks import Chunk, Cutter
@@ -19,7 +19,7 @@ from lidaraudit.replay.engine import Failed, centres_of
 from lidaraudit.replay.sizes import state_after
 from lidaraudit.replay.stage import Stage, Stages
 from lidaraudit.replay.tally import FailedBatch, Tallier
-from lidaraudit.results.replay import Centre
+from lidaraudit.results.replay import Centre, Failure
 
 if TYPE_CHECKING:
     from lidaraudit.replay.full import Ran
@@ -38,6 +38,7 @@ class SplitRun:
         self.stage, self.tallier = stage, Tallier(stage.paths, stage.schedule.sizes)
         self.full_batches = 0
         self.devices: set[str] = set()
+        self.unknowns: list[Unknown] = []
         self._options, self._epochs, self._progress = stages.options, epochs, progress
         limit = self._options.max_batch_points
         self._budget = PointBudget(stage, limit) if limit else None
@@ -55,8 +56,17 @@ class SplitRun:
                 self._replay(chunk)
                 if self._stopped:
                     break
+        if not self._stopped and not self._failed_in_full:
+            self.unknowns += [self._idle_step(*each) for each in self._spot_check.try_idle_steps()]
         self._full.release()
         return self._stopped
+
+    def _idle_step(self, name: str, failure: Failure | None) -> Unknown:
+        harm = failure and f"it fails when it does: {failure.exception or f'{failure.key} is not finite'}"
+        reason = (
+            f"{name} acted in no {self.stage.split} batch that was run in full, and {harm or 'may fail when it does'}."
+        )
+        return Unknown(reason, "Correct or remove that step, then run this again")
 
     def _chunks(self) -> Generator[Chunk, None, None]:
         cutter, engine = Cutter(self.stage.schedule, self._epochs), self.stage.engine
@@ -147,8 +157,6 @@ class SplitRun:
             return [*notes, f"No {split} batch was run in full, so the steps that change values were not checked."]
         if self._cut_down:
             notes.append(f"To keep it quick, a large {split} batch was run in full with its smallest cloud alone.")
-        if idle := self._spot_check.idle_steps:
-            notes.append(f"In no {split} batch that was run in full did {' or '.join(idle)} happen to act.")
         if self.undercounts:
             notes.append(
                 f"{self._failed_in_full:,} of the {self.full_batches:,} {split} batches that were run in full failed "

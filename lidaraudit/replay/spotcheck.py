@@ -5,20 +5,25 @@ from dataclasses import replace
 
 import torch
 
+from lidaraudit.chain import draws
 from lidaraudit.chain.batches import Trials
 from lidaraudit.chain.trace import selecting_steps
 from lidaraudit.chain.values.batch import Coin
 from lidaraudit.replay.full import FullRun, Ran
+from lidaraudit.results.replay import Failure
 
 MOST_BATCHES = 12
 SPARE_VOXELS = 2_000_000
 """Once every step has acted, batches with new clouds are added only while the clouds read stay within this."""
+
+_STREAMS_SEARCHED = 1 << 20
 
 
 class SpotCheck:
     def __init__(self, full: FullRun) -> None:
         self._full = full
         self._came_up: dict[Coin, bool] = {}
+        self._sound: Trials | None = None
 
     def run(self, trials: Trials, candidates: Sequence[int]) -> Iterator[tuple[int, Ran | None]]:
         """Some of the candidates, each with its result. The choice depends on nothing but the batches themselves."""
@@ -44,6 +49,11 @@ class SpotCheck:
                 members = {at: others for at, others in members.items() if judged.isdisjoint(others)}
             for coin, came_up in ran.coins.items() if ran else ():
                 self._came_up[coin] = came_up or self._came_up.get(coin, False)
+            if ran and not ran.breakage and self._sound is None:
+                trial = trials[best : best + 1]
+                self._sound = (
+                    trial if ran.only is None else Trials(trial.clouds.new_tensor([[ran.only]]), trial.streams)
+                )
             yield best, ran
 
     def _run(self, trial: Trials, members: Sequence[int], sizes: Sequence[int]) -> Ran | None:
@@ -56,9 +66,20 @@ class SpotCheck:
                 return replace(ran, only=smallest)
         return self._full.run(trial)
 
-    @property
-    def idle_steps(self) -> list[str]:
-        """Those that act by chance, and did so in none of the batches."""
-        steps = {coin.step for coin in self._came_up if coin.chance > 0}
-        steps -= {coin.step for coin, came_up in self._came_up.items() if came_up}
-        return [self._full.engine.chain.name_of(step) for step in sorted(steps)]
+    def try_idle_steps(self) -> Iterator[tuple[str, Failure | None]]:
+        """Run a batch on which each step acts that has not yet, whether or not the replay had one.
+
+        Gives the steps that fail then, and with None those that are too rare to be made to act.
+        """
+        acted = {coin.step for coin, came_up in self._came_up.items() if came_up}
+        idle = [coin for coin in self._came_up if coin.chance > 0 and coin.step not in acted]
+        for coin in idle if self._sound else ():
+            assert self._sound is not None
+            streams = draws.branch(self._sound.streams, torch.arange(_STREAMS_SEARCHED, device="cpu"))
+            streams = streams[coin.comes_up(streams)][:MOST_BATCHES]
+            trials = Trials(self._sound.clouds.expand(len(streams), -1), streams)
+            failed = {each.trial for each in self._full.engine.failures(trials)} if len(trials) else set()
+            sound = next((at for at in range(len(trials)) if at not in failed), None)
+            ran = None if sound is None else self._full.run(trials[sound : sound + 1])
+            if not ran or ran.breakage:
+                yield self._full.engine.chain.name_of(coin.step), ran.breakage.failure if ran and ran.breakage else None

@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from lidaraudit.chain.batches import Setting
+from lidaraudit.chain.crops import Crop
 from lidaraudit.chain.plan import Chain, plan_chain
 from lidaraudit.chain.rules import RULES
 from lidaraudit.chain.skeletons import Skeletons
-from lidaraudit.config.training import TrainingConfig
+from lidaraudit.config.keys import Keys
+from lidaraudit.config.training import WHOLE_CONFIG, TrainingConfig
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.formats.pack import Pack
 from lidaraudit.formats.skeleton import Summary
 from lidaraudit.progress import Progress, quiet
@@ -46,14 +48,15 @@ class Stages:
     by_split: dict[str, Stage] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    unknowns: list[Unknown] = field(default_factory=list)
+    other_last_batches: Sequence[int] = ()
+    """The sizes that training's last batch could also have, since its list of clouds is not confirmed."""
 
 
 def prepare_stages(
     store: SkeletonStore, config: TrainingConfig, options: ReplayOptions, progress: Progress = quiet
 ) -> Stages:
-    # A GPU that is asked of a cluster's workers need not be on the client.
-    device = "auto" if options.cluster and options.device.startswith("cuda") else options.device
-    stages = Stages(config, options, choose_device(device))
+    stages = Stages(config, options, choose_device(options.device))
     if (steps := config.cloud_transforms.get("train")) and (name := _undeclared(config, "train", options)):
         raise AuditError(
             f"{config.source} runs {len(steps)} step(s) on each cloud before batching (train_transform), which cannot "
@@ -61,13 +64,23 @@ def prepare_stages(
         )
     pack = store.load(progress)
     stages.findings += flaw_findings(store.flaws, pack)
-    stages.device = device_for(device, pack)
+    stages.device = device_for(options.device, pack)
     for split, files in store.stages.items():
         paths = _usable([file.path for file in files if file.path not in store.flaws], pack, stages)
         stages.not_checked += lost_clouds(split, len(paths), len(files))
         if paths and (stage := stage_of(split, paths, pack, stages)):
             stages.by_split[split] = stage
+    if "train" in stages.by_split and not store.confirmed:
+        stages.other_last_batches = _other_last_batches(stages.by_split["train"])
     return stages
+
+
+def _other_last_batches(stage: Stage) -> list[int]:
+    """Past one cloud for each crop, more clouds only bring a batch closer to a full one."""
+    schedule = stage.schedule
+    crops = max((each.draw.k for _, each in stage.engine.chain.actions() if isinstance(each, Crop)), default=0)
+    most = 0 if schedule.drop_last else min(schedule.batch_size - 1, schedule.dealt, max(crops, 2))
+    return [size for size in range(1, most + 1) if size != schedule.last_batch]
 
 
 def _undeclared(config: TrainingConfig, split: str, options: ReplayOptions) -> str:
@@ -102,23 +115,27 @@ def stage_of(split: str, paths: tuple[Path, ...], pack: Pack, stages: Stages) ->
     config, options = stages.config, stages.options
     skeletons = skeletons_of(paths, pack, stages.device)
     if name := _undeclared(config, split, options):
-        stages.not_checked.append(
-            f"The {split} chain was not run: {split}_transform has {name}, which is not modelled."
-        )
+        stages.unknowns.append(_unrun(split, f"{split}_transform has {name}, which is not modelled", name))
         return None
     if _is_masked(split, skeletons.summaries[0], config) and _SELECT_BY_KEY not in options.harmless:
         reason = f"its clouds mark validation points (is_val), which SPT selects with {_SELECT_BY_KEY}"
         if split == "train":
             raise AuditError(f"The train chain cannot be replayed: {reason}. Use --spt, or datamodule.trainval=true.")
-        stages.not_checked.append(f"The {split} chain was not run: {reason}.")
+        stages.unknowns.append(_unrun(split, reason, _SELECT_BY_KEY))
         return None
     chain = chain_for(split, skeletons, config, options.harmless)
-    if split not in config.chains:
-        stages.not_checked.append(f"The config has no on_device_{split}_transform, so {split} batches ran no step.")
+    if split not in config.chains and {"val": config.validates, "test": config.tests}[split]:
+        reason = f"The config has no on_device_{split}_transform, so {split} batches ran no step."
+        stages.unknowns.append(Unknown(reason, f"{WHOLE_CONFIG} Then run this again"))
     if trusted := [*(step.name for step in config.cloud_transforms.get(split, ())), *chain.taken_on_trust]:
         stages.not_checked.append(f"Taken as harmless in the {split} chain, and not replayed: {', '.join(trusted)}.")
     schedule = schedule_of(split, [summary.nodes[0] for summary in skeletons.summaries], config, options)
     return Stage(split, paths, Engine(chain, skeletons, options.memory or default_budget(stages.device)), schedule)
+
+
+def _unrun(split: str, reason: str, step: str) -> Unknown:
+    remedy = "Run your own code with `lidaraudit replay --spt CHECKOUT`. If that passes, declare the step"
+    return Unknown(f"The {split} chain was not run: {reason}.", remedy, ("--harmless", step))
 
 
 def _is_masked(split: str, summary: Summary, config: TrainingConfig) -> bool:
@@ -129,17 +146,15 @@ def _is_masked(split: str, summary: Summary, config: TrainingConfig) -> bool:
 def chain_for(split: str, skeletons: Skeletons, config: TrainingConfig, harmless: Sequence[str]) -> Chain:
     summaries, first = skeletons.summaries, skeletons.summaries[0]
     rules = RULES[first.layout.generation]
-    bottom = max(first.bottom, int(config.nano and rules.nano_leaves_out_voxels))
-    segment_keys = config.segment_load_keys
-    lowest_keys = segment_keys if bottom else config.point_load_keys
+    keys = Keys(config, rules.generation)
+    bottom = max(first.bottom, keys.bottom)
     setting = Setting(
         rules,
         skeletons.top,
         bottom,
         has_labels=first.classes > 0,
-        has_instances=all(each.has_instances for each in summaries) and (lowest_keys is None or "obj" in lowest_keys),
-        has_node_size=all(each.has_node_size for each in summaries)
-        and (segment_keys is None or "node_size" in segment_keys),
+        has_instances=all(each.has_instances for each in summaries) and keys.loads(bottom, "obj"),
+        has_node_size=all(each.has_node_size for each in summaries) and keys.loads(1, "node_size"),
     )
     try:
         return plan_chain(config.chains.get(split, ()), setting, harmless)

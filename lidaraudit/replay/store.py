@@ -15,9 +15,10 @@ from functools import partial
 from pathlib import Path
 
 from lidaraudit.cluster.files import run_file_tasks
+from lidaraudit.config.keys import Keys
 from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
-from lidaraudit.dataset.stages import stage_clouds
+from lidaraudit.dataset.stages import is_confirmed, stage_clouds
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.pack import Pack, PackWriter, open_pack
@@ -34,7 +35,7 @@ def needs_of(config: TrainingConfig) -> Needs:
     steps = [step for chain in config.chains.values() for step in chain]
     sampling = [step for step in steps if step.name.startswith("Sample")]
     labels = any(step.params.get("by_class") or True in step.lparams for step in sampling)
-    loaded = config.segment_load_keys is None or "y" in config.segment_load_keys
+    loaded = Keys(config, 3).loads(1, "y")  # the generations differ only at level 0
     return Needs(labels=labels and loaded, neighbours=any(step.name == "SampleKHopSubgraphs" for step in steps))
 
 
@@ -48,6 +49,7 @@ class SkeletonStore:
 
     def __init__(self, dataset: Dataset, config: TrainingConfig, options: ReplayOptions) -> None:
         self.stages = stage_clouds(dataset, config)
+        self.confirmed = is_confirmed(dataset, config)
         self.flaws: dict[Path, Flaw] = {}
         self._paths = list(dict.fromkeys(file.path for files in self.stages.values() for file in files))
         self._needs, self._options = needs_of(config), options

@@ -6,11 +6,23 @@ from typing import Any
 
 from lidaraudit import __version__
 from lidaraudit.report.document import Command, Entry, Part, Section, Tone
-from lidaraudit.report.parts import coverage, dataset, findings, repair, replay, reproduction, retiling, risk, sizes
-from lidaraudit.results.audit import Audit, Status
+from lidaraudit.report.parts import (
+    coverage,
+    dataset,
+    findings,
+    incomplete,
+    repair,
+    replay,
+    reproduction,
+    retiling,
+    risk,
+    sizes,
+)
+from lidaraudit.results.audit import Audit, Status, Verdict
 
 # In reading order. A new topic is a module in `parts/` and a place here.
 PARTS: tuple[Callable[[Audit], Part], ...] = (
+    incomplete.describe,
     repair.describe,
     replay.describe,
     risk.describe,
@@ -24,11 +36,12 @@ PARTS: tuple[Callable[[Audit], Part], ...] = (
 
 JSON_SCHEMA = 1
 
-_LABELS: dict[Status, tuple[str, Tone]] = {
-    Status.PASSED: ("PASS", "good"),
-    Status.FAILED: ("FAIL", "error"),
-    Status.ERROR: ("ERROR", "error"),
-    Status.INTERRUPTED: ("INTERRUPTED", "warning"),
+_TONES: dict[Verdict, Tone] = {
+    Verdict.PASS: "good",
+    Verdict.FAIL: "error",
+    Verdict.INCOMPLETE: "warning",
+    Verdict.ERROR: "error",
+    Verdict.INTERRUPTED: "warning",
 }
 
 
@@ -66,11 +79,27 @@ def compose(audit: Audit) -> Report:
         "lidaraudit": __version__,
         "command": audit.command,
         "status": int(audit.status),
+        "result": audit.verdict,
         "verdict": " ".join(verdict),
-        **({"error": audit.error} if audit.error else {}),
+        **({"error": reason} if (reason := _why_unfinished(audit)) else {}),
         **{key: value for part in described for key, value in part.data.items()},
     }
     entries = [entry for part in described for entry in part.entries]
     return Report(
-        audit.command, audit.status, *_LABELS[audit.status], verdict, trouble, background, commands, entries, data
+        audit.command,
+        audit.status,
+        audit.verdict.value,
+        _TONES[audit.verdict],
+        verdict,
+        trouble,
+        background,
+        commands,
+        entries,
+        data,
     )
+
+
+def _why_unfinished(audit: Audit) -> str:
+    """The reason for exit status 2."""
+    unknown = audit.incomplete if audit.verdict is Verdict.INCOMPLETE else ()
+    return audit.error or " ".join(each.reason for each in unknown)

@@ -73,11 +73,5 @@ def place(point: Sequence[float]) -> str:
     return ", ".join(f"{axis} {value:.1f}" for axis, value in zip("xyz", point, strict=False))
 
 
-def joined(items: Iterable[object], limit: int = 8) -> str:
-    names = [str(item) for item in items]
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
-
-
 def sentence(text: str) -> str:
     return text if not text or text.endswith((".", "?", "!")) else f"{text}."

@@ -1,10 +1,11 @@
 """Everything that one command found, and the verdict that follows from it."""
 
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum
+from itertools import chain
 from pathlib import Path
 
-from lidaraudit.findings import Finding, Severity
+from lidaraudit.findings import Finding, Severity, Unknown
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
@@ -17,7 +18,27 @@ class Status(IntEnum):
     PASSED = 0
     FAILED = 1
     ERROR = 2
+    """The job could not be done, or its verdict is incomplete."""
     INTERRUPTED = 130
+
+
+class Verdict(str, Enum):
+    """The word that a report starts with."""
+
+    PASS = "PASS"
+    FAIL = "FAIL"
+    INCOMPLETE = "INCOMPLETE"
+    ERROR = "ERROR"
+    INTERRUPTED = "INTERRUPTED"
+
+
+_STATUS = {
+    Verdict.PASS: Status.PASSED,
+    Verdict.FAIL: Status.FAILED,
+    Verdict.INCOMPLETE: Status.ERROR,
+    Verdict.ERROR: Status.ERROR,
+    Verdict.INTERRUPTED: Status.INTERRUPTED,
+}
 
 
 @dataclass(frozen=True, order=True)
@@ -57,7 +78,11 @@ class Audit:
     """Set aside by per-path ignores."""
     baseline: BaselineUse | None = None
     not_checked: tuple[str, ...] = ()
-    """Sentences that say what the run left out."""
+    """Sentences that say what the run left out, where that cannot change the verdict."""
+    input_unknowns: tuple[Unknown, ...] = ()
+    """What the data and the config leave open. `incomplete` has these and those of each result."""
+    rerun: tuple[str, ...] = ()
+    """The command to run again once an unknown is settled."""
     settings_file: Path | None = None
     error: str = ""
     """Why the job could not be finished. What was found before that is still here."""
@@ -65,28 +90,41 @@ class Audit:
     case_flags: tuple[str, ...] = ()
     """What `reproduce` needs to run this replay's cases."""
 
+    def leaving_out(self, *sentences: str) -> "Audit":
+        return replace(self, not_checked=tuple(dict.fromkeys((*self.not_checked, *sentences))))
+
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity in ("error", self.fail_on)
 
     @property
     def too_risky(self) -> bool:
-        """A forecast that could not decide is a warning."""
-        verdict = self.risk.verdict if self.risk else "below"
-        return verdict == "above" or (verdict == "undecided" and self.fail_on == "warning")
+        return self.risk is not None and self.risk.verdict == "above"
 
     @property
-    def status(self) -> Status:
+    def incomplete(self) -> tuple[Unknown, ...]:
+        """All that is unknown and could change the verdict."""
+        own = [result.unknowns for result in (self.scan, self.replay, self.risk, self.reproduction) if result]
+        return tuple(dict.fromkeys(chain(self.input_unknowns, *own)))
+
+    @property
+    def verdict(self) -> Verdict:
+        """Every command's verdict is decided here."""
         if self.interrupted:
-            return Status.INTERRUPTED
+            return Verdict.INTERRUPTED
         if self.error:
-            return Status.ERROR
+            return Verdict.ERROR
         failed = (
             any(map(self.fails_on, self.findings))
             or (self.replay is not None and self.replay.failures > 0)
             or self.too_risky
             or (self.reproduction is not None and self.reproduction.failure is not None)
+            or (self.retiling is not None and not self.retiling.kept)
         )
-        return Status.FAILED if failed else Status.PASSED
+        return Verdict.FAIL if failed else Verdict.INCOMPLETE if self.incomplete else Verdict.PASS
+
+    @property
+    def status(self) -> Status:
+        return _STATUS[self.verdict]
 
     @property
     def passed(self) -> bool:

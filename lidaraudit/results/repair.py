@@ -75,3 +75,7 @@ class RetileResult:
     min_points: int
     max_points: int
     pieces: tuple[Piece, ...]
+
+    @property
+    def kept(self) -> tuple[Piece, ...]:
+        return tuple(piece for piece in self.pieces if not piece.rejected)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 
 Outcome = Literal["ok", "edgeless", "broken"]
 Point = tuple[float, float, float]
@@ -162,6 +162,7 @@ class ReplayResult:
     """The splits in which one of the few full batches failed on its values, so that many more may."""
     sizes: dict[str, BatchSizes] = field(default_factory=dict)
     peak_device_bytes: int | None = None
+    unknowns: tuple[Unknown, ...] = ()
 
     @property
     def failures(self) -> int:
@@ -179,3 +180,10 @@ class Reproduction:
     not_checked: tuple[str, ...] = ()
     in_full: bool = True
     """Whether it ran on the real tensors, and not on the skeleton alone."""
+
+    @property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        if self.in_full or self.failure:
+            return ()
+        reason = "The batch could not be run on the real tensors, so it may still fail there."
+        return (Unknown(reason, "Settle what is listed as not checked, and run the case again"),)

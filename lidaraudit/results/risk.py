@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 from lidaraudit.results.replay import Failure, Point
+from lidaraudit.results.unknowns import unconfirmed_list
 
 Verdict = Literal["below", "above", "undecided"]
 RemedyKind = Literal["override", "source", "data"]
+
+MAX_EFFORT = 1000
 
 
 @dataclass(frozen=True)
@@ -126,10 +129,28 @@ class RiskResult:
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
     seconds: float = 0.0
+    effort: float = 1.0
+    unrun_chains: tuple[Unknown, ...] = ()
+    """The validation and test chains that are not in the forecast."""
 
     @property
     def verdict(self) -> Verdict:
         return self.per_run.against(self.max_risk)
+
+    @property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        limit = f"the limit of {100 * self.max_risk:g}%"
+        if self.verdict == "undecided":
+            reason = f"The forecast could not decide whether the risk is above {limit}."
+            if self.effort >= MAX_EFFORT:
+                return (*self.unrun_chains, Unknown(reason, "Apply one of the remedies, and run this again"))
+            more = ("--effort", f"{min(max(10 * self.effort, 1), MAX_EFFORT):g}")
+            return (*self.unrun_chains, Unknown(reason, "Spend more work on the forecast", more))
+        if other := self.other_last_batch:
+            above = other.per_run.against(self.max_risk) == "above"
+            harm = f"the risk {'would' if above else 'might'} be above {limit}"
+            return (*self.unrun_chains, unconfirmed_list(self.training_clouds, other.size, harm, other.cloud))
+        return self.unrun_chains
 
     @property
     def median_epoch(self) -> int | None:

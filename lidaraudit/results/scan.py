@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding
+from lidaraudit.findings import Finding, Unknown
 
 Kind = Literal["tile", "cloud"]
 Footprint = tuple[float, float, float, float]
@@ -78,3 +78,4 @@ class ScanResult:
     """Files whose result came from the cache."""
     stopped: Literal["", "interrupted"]
     seconds: float
+    unknowns: tuple[Unknown, ...] = ()

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from lidaraudit.errors import AuditError
-
-MAX_EFFORT = 1000
+from lidaraudit.results.risk import MAX_EFFORT
 
 
 @dataclass(frozen=True)

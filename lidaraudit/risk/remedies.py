@@ -166,5 +166,8 @@ class Remedies:
             tiles, excluded = more, paths
         if tiles:
             summary = f"Exclude {tiles[0]}" if len(tiles) == 1 else f"Exclude {len(tiles):,} tiles"
-            change = f"Take {', '.join(tiles)} out of the ids that your dataset's all_base_cloud_ids returns."
+            change = (
+                f"Take {', '.join(tiles)} out of the ids that your dataset's all_base_cloud_ids returns. From then on, "
+                "give the training ids that are left with --clouds."
+            )
             yield Remedy("exclude", "data", summary, change, after.per_epoch, after.per_run)

@@ -9,7 +9,6 @@ from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import Dataset
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.run import planned_epochs
 from lidaraudit.replay.stage import prepare_stages
 from lidaraudit.replay.store import SkeletonStore
 from lidaraudit.results.risk import RiskResult
@@ -29,11 +28,11 @@ def forecast_dataset(
     inputs: Sequence[str] = (),
 ) -> RiskResult:
     """`inputs` are the arguments of the `lidaraudit fix` that the remedies print."""
-    began, risk, epochs = time.perf_counter(), risk or RiskOptions(), planned_epochs(config, options)
+    began, risk, epochs = time.perf_counter(), risk or RiskOptions(), options.epochs_of(config)
     with ExitStack() as stack:
         store = store or stack.enter_context(SkeletonStore(dataset, config, options))
         stages = prepare_stages(store, config, options, progress)
-        result = forecast(stages, epochs, risk, progress)
+        result = forecast(stages, epochs, risk, progress, last_batches=stages.other_last_batches)
         if risk.remedies and result.clouds and result.training_clouds and result.verdict != "below":
             try:
                 for remedy in (
@@ -42,4 +41,4 @@ def forecast_dataset(
                     result = replace(result, remedies=(*result.remedies, remedy))
             except KeyboardInterrupt:
                 result = replace(result, interrupted=True)
-    return replace(result, seconds=time.perf_counter() - began)
+    return replace(result, seconds=time.perf_counter() - began, effort=risk.effort, unrun_chains=tuple(stages.unknowns))

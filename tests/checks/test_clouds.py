@@ -55,7 +55,7 @@ def test_broken_hierarchy():
     with edited("data/short.h5") as file:
         rewrite(file, "level_0/intensity", lambda values: values[:-1])
     with edited("data/wider.h5") as file:
-        rewrite(file, "level_1/super_index", lambda parents: parents.astype(">i8"))
+        rewrite(file, "level_1/super_index", lambda parents: parents.astype("i8"))
     faulty = ["disagree", "range", "childless", "unlinked", "short"]
     assert fired(scan(config=config())) == dict.fromkeys(faulty, "broken-hierarchy")
 

@@ -57,12 +57,12 @@ def test_the_workers_run_the_batches(address, monkeypatch, options):
     assert report(replay(scheduler=address, **options)) == report(local)
 
 
-@pytest.mark.parametrize("stage", ["Reading clouds", "Replaying train"])
+@pytest.mark.parametrize("stage", ["Scanning", "Replaying train"])
 def test_a_worker_is_killed_midway(address, kill_a_worker, stage):
     killed = []
 
     def progress(name, done, total):
-        if name == stage and done < total and not killed:
+        if name == stage and 0 < done < total and not killed:
             killed.append(kill_a_worker())
 
     assert report(replay(scheduler=address, progress=progress)) == report(replay())

@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from lidaraudit.config.training import Tiling, TrainingConfig
 from lidaraudit.dataset.discover import discover
 from lidaraudit.dataset.stages import stage_clouds
 from lidaraudit.errors import AuditError
-from tests.paths import SAMPLE
+from tests.paths import SAMPLE, SYNTHETIC
 
 TRAIN, VAL, TEST = (f"data/city/processed/{split}/h1" for split in ("train", "val", "test"))
 RAW = "data/city/raw"
@@ -41,6 +42,7 @@ def tree():
 def test_the_sample():
     dataset = discover([SAMPLE])
     names = [f"train:{name}" for name in ("birds", "lake", "sliver", "town_a", "town_b")]
+    names += ["val:town_c", "test:town_d"]
     assert (ids(dataset.clouds), ids(dataset.tiles), dataset.root) == (names, names, SAMPLE)
     assert dataset.findings == dataset.not_checked == ()
 
@@ -81,7 +83,8 @@ def test_equal_names_and_links_stay_distinct_clouds():
 
 
 def test_what_is_not_data_is_passed_over():
-    make("d/a.h5", "d/._a.h5", "d/.lidaraudit-1.partial/b.h5", "d/out/case-001/case.json", "d/out/case-001/batch.h5")
+    make("d/a.h5", "d/._a.h5", "d/.lidaraudit-1.partial/b.h5", "d/out/case-001/batch.h5")
+    shutil.copy(SYNTHETIC.parent / "case-format-1" / "case.json", "d/out/case-001")
     assert ids(discover(["d"]).clouds) == ["train:a"]
 
 

@@ -35,12 +35,13 @@ def test_the_suggested_command_has_the_flags_that_it_needs(cli, checkout):
     assert f"reproduce lidaraudit-cases/case-001 --spt '{checkout.absolute()}' --python " in run.out
 
 
-def test_a_healthy_chain_passes_with_eval_as_in_training_and_notes_other_clouds(replay, checkout):
+def test_a_healthy_chain_runs_with_eval_as_in_training_and_passes_only_on_the_listed_clouds(replay, checkout):
     config = checkout / "configs" / "train.yaml"
     config.write_text(config.read_text().replace("rate: 0.3", "rate: 0\n  own: ${eval:'__import__(\"os\").getpid()'}"))
     run = replay("datamodule.val=[never_preprocessed]", names=REPORTED[:4])
-    assert (run.status, run.json["replay"]["outcomes"]) == (0, {"ok": 24, "edgeless": 0, "broken": 0})
-    assert "The datamodule lists 5 train clouds, which are not the 4 that were replayed." in run.json["not_checked"]
+    assert (run.status, run.json["replay"]["outcomes"]) == (2, {"ok": 24, "edgeless": 0, "broken": 0})
+    assert run.json["incomplete"] == ["The datamodule lists 5 train clouds, which are not the 4 that were replayed."]
+    assert replay("datamodule.val=[never_preprocessed]").status == 0
 
 
 def test_a_damaged_cloud_is_a_finding_and_fail_fast_stops_at_a_silent_batch(replay, checkout):

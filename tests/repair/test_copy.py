@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -274,7 +275,9 @@ def test_sigterm_stops_a_background_job_as_ctrl_c_would():
         env=os.environ | {"TMPDIR": str(Path("temporary").absolute())},
         preexec_fn=lambda: [signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGHUP)],
     ) as process:
-        assert any("Reading clouds" in line for line in process.stderr)
+        assert any("Scanning" in line for line in process.stderr)
+        while not psutil.Process(process.pid).children():
+            time.sleep(0.01)
         workers, folders = psutil.Process(process.pid).children(), list(Path("temporary").glob("lidaraudit-*"))
         process.terminate()
         out, err = process.communicate(timeout=120)

@@ -12,7 +12,7 @@ from tests.cli.running import CONFIG, REPORTED, damaged, spawn
 from tests.paths import SYNTHETIC
 from tests.repair.tiles import contents, names_in
 
-HASH = "5d1c0b7e9a4f4e62b83a7c90f1d26e48"
+HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
 QUICK = {"config": CONFIG, "effort": 0.1, "max_risk": 0.2, "workers": 1}
 ALONE = ["datamodule.dataloader.batch_size=1"]
 
@@ -38,7 +38,7 @@ def points(path):
 
 @pytest.mark.parametrize("layout", ["spt2.0", "spt3"])
 def test_the_reported_dataset_keeps_its_clouds_and_stops_failing(layout):
-    root = tree(layout, train=REPORTED)
+    root = tree(layout, train=REPORTED, test=["town_b"])
     before = contents(root)
     assert not api.replay(root, config=CONFIG, epochs=3000).passed
 
@@ -52,7 +52,7 @@ def test_the_reported_dataset_keeps_its_clouds_and_stops_failing(layout):
 
 
 def test_the_copy_is_a_whole_tree_and_the_override_names_it():
-    root = tree(train=["lake", "town_a"], val=["birds"], test=[])
+    root = tree(train=["lake", "town_a"], val=["birds"], test=["town_b"])
     damaged(root / "processed" / "train" / ("f" * 32) / "old.h5")
     flags = ["--config", CONFIG, "--set", ALONE[0], "--hash", HASH, "--effort", 0.1]
     run = spawn("fix", root / "processed" / "train", *flags, "--out", "my copy, é")

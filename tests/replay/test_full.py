@@ -155,7 +155,10 @@ def test_a_lone_nan_that_no_batch_happens_to_hold_still_fails_the_run(generation
 
 
 def test_a_fault_in_a_key_that_is_not_loaded_is_none():
-    keys = {"segment_load_keys": ["pos", "sub", "super_index", "edge_index"], "point_load_keys": ["pos", "super_index"]}
+    keys = {
+        "segment_load_keys": ["pos", "sub", "super_index", "edge_index", "y"],
+        "point_load_keys": ["pos", "super_index"],
+    }
     assert replay(towns(infinite_volume), [CAST], datamodule=keys, full=True).passed
 
 
@@ -163,8 +166,8 @@ def test_a_fault_in_a_key_that_is_not_loaded_is_none():
 @pytest.mark.parametrize("healthy", [1, 3])
 def test_clouds_that_cannot_be_batched_get_the_explanation_of_the_scan(change, level, key, healthy):
     audit = replay(towns(change, healthy), STOCK, batch_size=4, batching="sequential", out="out")
-    (finding,), (cause,) = audit.findings, audit.replay.causes
-    assert (finding.check, finding.path.name) == ("collate-mismatch", "odd.h5")
+    (finding,), (cause,) = (each for each in audit.findings if each.check != "missing-key"), audit.replay.causes
+    assert (finding.check, {each.path.name for each in audit.findings}) == ("collate-mismatch", {"odd.h5"})
     assert f"level {level}/{key} is" in finding.message
     assert summary(cause) == ("broken", "", level, key, "odd.h5")
     assert "collate-mismatch" in cause.failure.exception
@@ -190,7 +193,7 @@ def test_the_layouts_of_one_generation_are_batched_together():
     assert replay([cloud("town_a", 2), SYNTHETIC / "spt2.1" / "sliver.h5"], WHOLE).passed
 
 
-@pytest.mark.parametrize(("level", "key"), [(0, "intensity"), (1, "edge_attr"), (2, "normal")])
+@pytest.mark.parametrize(("level", "key"), [(0, "intensity"), (2, "normal")])
 def test_a_key_with_rows_missing_is_broken_and_still_gets_a_case(level, key):
     def shorten(levels):
         levels[level][key] = levels[level][key][:-3]
@@ -211,25 +214,38 @@ def test_a_cloud_whose_voxels_are_damaged_is_a_finding(every):
     audit = replay(paths, STOCK, batch_size=1, full=every)
     found = {(finding.check, finding.path.name) for finding in audit.findings}
     assert found == {("broken-hierarchy", "odd.h5"), ("unreadable-file", "text.h5")}
-    assert (audit.replay.train.batches, audit.replay.full_batches) == (12, 4 if every else 1)
+    assert (audit.replay.train.batches, audit.replay.full_batches) == (4, 4 if every else 1)
 
 
-def test_a_failed_batch_of_an_unreadable_cloud_is_saved_without_its_pictures():
+def test_a_failed_batch_of_a_cloud_that_became_unreadable_is_saved_without_its_pictures():
     path = changed(cloud("sliver"), "data/text.h5")
-    with h5py.File(path, "r+") as file:
-        file["level_0/note"] = "not a number"
-    audit = replay([path], CASES["spt3-no-crop"]["chain"], out="out")
+
+    def spoil(stage, done, total):
+        if stage == "Replaying train":
+            with h5py.File(path, "r+") as file:
+                file["level_0"].require_group("note")
+
+    audit = replay([path], CASES["spt3-no-crop"]["chain"], out="out", progress=spoil)
     assert (audit.replay.cases[0].folder / "case.json").is_file()
     assert any("saved without batch.h5" in note for note in audit.not_checked)
+
+
+def test_edge_features_with_rows_missing_are_a_finding():
+    def shorten(levels):
+        levels[1]["edge_attr"] = levels[1]["edge_attr"][:-3]
+
+    assert [(each.check, each.path.name) for each in replay(towns(shorten), STOCK).findings] == [
+        ("bad-edges", "odd.h5")
+    ]
 
 
 def test_a_key_that_a_harmless_step_may_add_is_not_checked():
     chain = [step("MyFeature"), step("NAGAddKeysTo", keys="mine"), FEATURES]
     audit = replay([cloud("town_a")], chain, harmless=["MyFeature"])
-    assert audit.passed
+    assert audit.verdict == "INCOMPLETE"
     assert audit.replay.full_batches == 0
     assert any("reads mine" in note and "MyFeature" in note for note in audit.not_checked)
-    assert not replay([cloud("town_a")], [chain[1], chain[0], chain[2]], harmless=["MyFeature"]).passed
+    assert replay([cloud("town_a")], [chain[1], chain[0], chain[2]], harmless=["MyFeature"]).verdict == "FAIL"
 
 
 def no_intensity(levels):
@@ -254,9 +270,13 @@ def test_the_default_batches_include_one_in_which_a_rare_step_acts(seed):
     assert every.causes[0].first_epoch == result.causes[0].first_epoch
 
 
-def test_a_step_that_never_acted_is_reported():
-    audit = replay([cloud("sliver")], [CAST, step("RandomAxisFlip", p=1e-6)])
-    assert any("RandomAxisFlip" in note for note in audit.not_checked)
+def test_a_step_that_never_acted_is_made_to():
+    def flipping(**params):
+        return replay([cloud("sliver")], [CAST, step("RandomAxisFlip", **params)])
+
+    assert flipping(p=1e-4).passed
+    assert "it fails when it does: IndexError" in flipping(p=1e-4, axis=5).incomplete[0].reason
+    assert "may fail when it does" in flipping(p=1e-9).incomplete[0].reason
 
 
 def test_every_chain_runs_in_full():

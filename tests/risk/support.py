@@ -30,10 +30,18 @@ def constructed(path, generation, xy, edges):
         levels[level] = {"pos": pos, "sub": Children(np.arange(len(own) + 1), (own,))}
         levels[level] |= {"edge_index": np.array(edges, np.int64).reshape(-1, 2).T}
         levels[level] |= {"super_index": own} if level < 3 else {}
+        levels[level] |= features(len(own), levels[level]["edge_index"].shape[1])
     stored = {level: frozenset(keys) for level, keys in levels.items()}
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     write_cloud(Cloud(LAYOUTS[generation], levels, dict.fromkeys(levels, len(own)), stored), Path(path))
     return Path(path)
+
+
+def features(nodes, edges):
+    """What the edge features and the loss read."""
+    shapes = {f"log_{name}": np.ones((nodes, 1), "f4") for name in ("length", "surface", "volume", "size")}
+    labels = np.tile([1, 0], (nodes, 1))
+    return {**shapes, "normal": np.ones((nodes, 3), "f4"), "y": labels, "edge_attr": np.ones((edges, 7), "f4")}
 
 
 def huddle(nodes):

@@ -110,16 +110,16 @@ def test_junit_and_github_carry_the_verdict(risky):
     assert "::error file=data/bad" in api.render(audit, "github")
 
 
-def test_a_forecast_that_straddles_the_limit_tries_harder_and_then_warns(risky):
+def test_a_forecast_that_straddles_the_limit_tries_harder_and_is_then_incomplete(risky):
     def run(max_risk, **options):
         return api.risk(risky[0], config=risky[2], effort=0.05, remedies=False, max_risk=max_risk, **options)
 
     clear = run(0.01).risk
     close = run(1 - (1 - 10 * 9 / (95 * 94) / 3) ** 800)
-    assert (close.risk.verdict, close.passed) == ("undecided", True)
+    assert (close.risk.verdict, close.verdict) == ("undecided", "INCOMPLETE")
     assert close.risk.trials > 2 * clear.trials
-    assert "Could not decide" in api.render(close)
-    assert not run(close.risk.max_risk, fail_on="warning").passed
+    assert "could not decide" in api.render(close)
+    assert run(close.risk.max_risk, fail_on="warning").status == 2
 
 
 @pytest.mark.parametrize("split", ["val", "test"])

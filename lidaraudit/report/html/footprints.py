@@ -10,10 +10,9 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from lidaraudit.report.parts.dataset import KIND_TITLES
-from lidaraudit.report.words import joined
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.scan import FileSummary
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 WIDTH, HEIGHT = 1000, 620
 SMALLEST_SIDE = 7

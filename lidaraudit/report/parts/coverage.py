@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from lidaraudit.report.document import Bullets, Entry, Line, Part, Section
-from lidaraudit.report.words import joined
 from lidaraudit.results.audit import Audit
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 STALE_SHOWN = 5
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from lidaraudit.report.document import Fields, Part, Section, Table
 from lidaraudit.report.json_report import plain
-from lidaraudit.report.words import joined, percent, rounded
+from lidaraudit.report.words import percent, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.scan import Kind, SplitSummary
+from lidaraudit.spelling import joined
 
 KIND_TITLES: dict[Kind, str] = {"tile": "Raw tiles", "cloud": "Preprocessed clouds"}
 

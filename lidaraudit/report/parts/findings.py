@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from lidaraudit.findings import Finding
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section
-from lidaraudit.report.words import joined, sentence
+from lidaraudit.report.words import sentence
 from lidaraudit.results.audit import Audit
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 SHOWN_PER_CHECK = 3
 
@@ -33,7 +33,7 @@ def _verdict(audit: Audit) -> Iterator[str]:
     found = " and ".join(counted(count, severity) for severity, count in counts.items())
     if audit.scan is None:
         if found:
-            finder = "The replay" if audit.replay else "It"
+            finder = "The replay" if audit.replay else "The check of the clouds" if audit.risk else "It"
             yield f"{finder} found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."
         return
     if not found:

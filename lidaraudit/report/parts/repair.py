@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section, Table
 from lidaraudit.report.parts.risk import with_interval
-from lidaraudit.report.words import joined, percent
+from lidaraudit.report.words import percent
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import FixResult
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 SHOWN = 12
 
@@ -72,7 +72,8 @@ def _exclusions(result: FixResult) -> Iterator[Block]:
         yield Line(f"and {hidden:,} more; --format json lists them all", "quiet")
     yield Line(
         "What to do: take them out of the ids that your dataset's all_base_cloud_ids returns, since SPT makes a "
-        "deleted file again. `lidaraudit risk` measures the other remedies."
+        "deleted file again. Then give the training ids that are left with --clouds. `lidaraudit risk` measures the "
+        "other remedies."
     )
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Part, Section, Table
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin
-from lidaraudit.report.words import how_often, joined, percent, place, rounded
+from lidaraudit.report.words import how_often, percent, place, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Cause, ReplayResult, Tally
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 CONFIDENCE = 0.95
 CAUSES_SHOWN = 3

@@ -3,9 +3,10 @@
 from lidaraudit.report.document import Entry, Fields, Level, Part, Section
 from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin, step_table
-from lidaraudit.report.words import joined, place
+from lidaraudit.report.words import place
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case
+from lidaraudit.spelling import joined
 
 
 def describe(audit: Audit) -> Part:

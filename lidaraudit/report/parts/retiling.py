@@ -15,7 +15,7 @@ _REASONS = {"too-small": "too few points", "islands": "islands", "unreadable": "
 def describe(audit: Audit) -> Part:
     if (result := audit.retiling) is None:
         return Part()
-    kept = [piece for piece in result.pieces if not piece.rejected]
+    kept = result.kept
     rejected = [piece for piece in result.pieces if piece.rejected]
     if sizes := [piece.points or 0 for piece in kept]:
         span = f"{min(sizes):,} to {max(sizes):,} points" if len(set(sizes)) > 1 else counted(sizes[0], "point")
@@ -33,7 +33,7 @@ def describe(audit: Audit) -> Part:
         advice = Line("SPT takes its tile names from a list in the dataset's Python file. Put these names there.")
         sections.append(Section("Tiles", [*_table(("File", "From", "Points"), rows), advice]))
         commands.append(Command("Check the new tiles", ["lidaraudit", "scan", result.out]))
-    entry = Entry("retile", str(result.out), "passed" if kept else "warning", " ".join(verdict))
+    entry = Entry("retile", str(result.out), "passed" if kept else "error", " ".join(verdict), fails=not kept)
     return Part(verdict, sections, commands, [entry], {"retile": result})
 
 

@@ -61,7 +61,7 @@ def _verdict(risk: RiskResult, *, brief: bool) -> Iterator[str]:
     limit = f"the limit of {100 * risk.max_risk:g}%"
     chance = f"The chance of a crash in {counted(risk.epochs, 'epoch')} is {with_interval(risk.per_run, shares=True)}"
     if risk.verdict == "undecided":
-        yield f"{chance}. Could not decide whether it is above {limit}; a higher --effort may."
+        yield f"{chance}, which may be on either side of {limit}."
     else:
         yield f"{chance}, {'above' if risk.verdict == 'above' else 'within'} {limit}."
     if risk.verdict != "below" and risk.clouds and not brief:

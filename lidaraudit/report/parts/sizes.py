@@ -2,10 +2,9 @@
 
 from lidaraudit.report.document import Fields, Part, Section, Table
 from lidaraudit.report.parts.failures import SPLIT_NAMES
-from lidaraudit.report.words import joined
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import BatchSizes, Spread
-from lidaraudit.spelling import counted
+from lidaraudit.spelling import counted, joined
 
 
 def describe(audit: Audit) -> Part:

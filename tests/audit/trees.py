@@ -1,0 +1,70 @@
+"""Dataset trees that pass, for tests to spoil in one way each."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+from lidaraudit import api
+from lidaraudit.api import Verdict
+from tests.paths import SAMPLE, SYNTHETIC
+
+CONFIG = SAMPLE / "config.yaml"
+HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
+"""The name that SPT 2.0 itself gave its folder, with the sample's settings."""
+JUDGES = ["replay", "risk", "gate", "fix"]
+
+
+def folder(split="train", hash_name=HASH):
+    return Path("data/processed", split, hash_name)
+
+
+def put(path, source="town_a", layout="spt2.0"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copyfile(SYNTHETIC / layout / f"{source}.h5", path))
+
+
+def raw(name, source="town_a"):
+    path = Path("data/raw", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copyfile(SYNTHETIC / "raw" / f"{source}.laz", path))
+
+
+def tree(train=("town_a", "town_b"), hash_name=HASH, suffixes=("",)):
+    """`town_a-2` is a copy of `town_a`. The validation cloud `v` and the test cloud `t` are the sample's."""
+    for suffix in suffixes:
+        for name in train:
+            put(folder("train", hash_name) / f"{name}{suffix}.h5", name.partition("-")[0])
+        for split in ("val", "test"):
+            folder(split, hash_name).mkdir(parents=True, exist_ok=True)
+            (source,) = (SAMPLE / "processed" / split / HASH).iterdir()
+            shutil.copyfile(source, folder(split, hash_name) / f"{split[0]}{suffix}.h5")
+    return Path("data")
+
+
+def judge(command, paths="data", *overrides, epochs=5, **options):
+    """A short run with one cloud in each batch, which keeps it quick."""
+    short = [f"trainer.max_epochs={epochs}", "datamodule.dataloader.batch_size=1", "datamodule.val_on_test=false"]
+    own = {"fix": {"dry_run": True}, "risk": {"remedies": False}, "gate": {"remedies": False}}.get(command, {})
+    own |= {"effort": 0.1} if command in ("risk", "gate", "fix") else {}
+    return getattr(api, command)(paths, **{"config": CONFIG, "overrides": [*short, *overrides], **own, **options})
+
+
+def passes(audit):
+    assert audit.verdict is Verdict.PASS, api.render(audit)
+    return True
+
+
+def unknown(audit):
+    """The reason why it is incomplete, when there is just one."""
+    assert (audit.verdict, audit.status, len(audit.incomplete)) == (Verdict.INCOMPLETE, 2, 1), api.render(audit)
+    return audit.incomplete[0].reason
+
+
+def errors(audit):
+    assert audit.verdict is Verdict.FAIL, api.render(audit)
+    return {(each.check, each.path.name) for each in audit.findings if each.severity == "error"}
+
+
+def settling(report):
+    """The arguments of the command that a JSON report gives first."""
+    return shlex.split(report["settle"][0]["command"])[1:]
