@@ -63,6 +63,14 @@ def change_bytes(path, rng):
     path.write_bytes(content)
 
 
+def is_unreadable(path):
+    try:
+        read_cloud(path)
+    except UnreadableError:
+        return True
+    return False
+
+
 @pytest.mark.parametrize("mutate", [change_an_array, change_bytes])
 @pytest.mark.parametrize(
     ("layout", "batch_size", "full"), [("spt2.0", 1, False), ("spt2.1", 2, True), ("spt3", 1, True)]
@@ -76,11 +84,8 @@ def test_mutated_clouds_are_findings_or_are_replayed(mutate, layout, batch_size,
     audit = api.replay(paths, config=CONFIG, overrides=overrides, epochs=1, full=full, out="out", max_cases=2)
     assert not audit.error and api.render(audit).startswith("FAIL")
     named = {finding.path.name for finding in audit.findings}
-    for path in paths:
-        try:
-            read_cloud(path)
-        except UnreadableError:
-            assert path.name in named or (not full and any("did not go through" in s for s in audit.not_checked))
+    unreadable = {path.name for path in paths if is_unreadable(path)}
+    assert unreadable and unreadable <= named
 
 
 @pytest.mark.parametrize("offset", [[1.0, 2.0], [np.nan, 0.0, 0.0]])

@@ -14,14 +14,21 @@ import torch
 from lidaraudit import api
 from lidaraudit.chain.edges import edge_counts
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+from lidaraudit.results.replay import Tally
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference
 from tests.replay.support import replayed, stage_of, write_config
 
 MEANS_OVER = 400
+LEAST_EXPECTED = 25
+"""Of the rarest outcome that SPT recorded, so that none at all is over four standard errors away."""
 
 
 def recorded(file, folder, *marks):
-    cases = json.loads(file.read_text())["cases"] if file.exists() else []
+    """Only the reference data may be absent, and only as a whole."""
+    if marks and not REFERENCE.is_dir():
+        return [pytest.param(None, None, id="reference", marks=marks)]
+    cases = json.loads(file.read_text())["cases"]
+    assert cases, file
     return [
         pytest.param(case, [folder / name for name in case["batch"]], id=case["name"], marks=marks) for case in cases
     ]
@@ -38,21 +45,44 @@ CASES = pytest.mark.parametrize(
 )
 
 
-def assert_same_rate(ours, theirs, batches, what):
-    pooled = (ours + theirs) / (2 * batches)
-    assert abs(ours - theirs) <= 4 * math.sqrt(2 * batches * pooled * (1 - pooled)), (what, ours, theirs)
+def batches_for(case):
+    """More than SPT ran, where one of its results is too rare to tell from none."""
+    counts = [*case["outcomes"].values(), case["silent"], *case.get("messages", {}).values()]
+    return case["batches"] * math.ceil(LEAST_EXPECTED / min(filter(None, counts)))
 
 
-def assert_same_outcomes(result, case):
-    assert result.train.batches == case["batches"]
+def assert_same_rate(ours, batches, theirs, case, what):
+    pooled = (ours + theirs) / (batches + case["batches"])
+    error = math.sqrt(pooled * (1 - pooled) * (1 / batches + 1 / case["batches"]))
+    assert abs(ours / batches - theirs / case["batches"]) <= 4 * error, (what, ours, batches, theirs)
+
+
+def assert_same_outcomes(tally, case):
+    assert tally.batches == batches_for(case)
     for outcome, count in case["outcomes"].items():
-        assert_same_rate(result.train.outcomes[outcome], count, case["batches"], outcome)
-    assert_same_rate(result.train.silent, case["silent"], case["batches"], "silent")
+        assert_same_rate(tally.outcomes[outcome], tally.batches, count, case, outcome)
+    assert_same_rate(tally.silent, tally.batches, case["silent"], case, "silent")
 
 
 @CASES
 def test_outcomes_agree(case, paths):
-    assert_same_outcomes(replayed(paths, case["chain"], epochs=case["batches"], max_cases=0), case)
+    assert_same_outcomes(replayed(paths, case["chain"], epochs=batches_for(case), max_cases=0).train, case)
+
+
+@pytest.mark.parametrize("file", ["synthetic/outcomes.json", "unusual_chains.json", "shallow_clouds.json"])
+def test_an_engine_that_never_fails_would_not_agree(file):
+    cases = json.loads((SYNTHETIC.parent / file).read_text())["cases"]
+    failing = [case for case in cases if case["outcomes"]["ok"] < case["batches"]]
+    assert failing
+    for case in failing:
+        batches = batches_for(case)
+        with pytest.raises(AssertionError):
+            assert_same_outcomes(Tally(1, batches, {"ok": batches, "edgeless": 0, "broken": 0}, 0, {}), case)
+
+
+def test_a_missing_record_is_not_taken_for_no_cases():
+    with pytest.raises(FileNotFoundError):
+        recorded(SYNTHETIC / "absent.json", SYNTHETIC)
 
 
 @pytest.mark.parametrize(("case", "paths"), recorded(SYNTHETIC.parent / "shallow_clouds.json", SYNTHETIC))
@@ -62,19 +92,20 @@ def test_outcomes_agree_on_clouds_of_fewer_levels(case, paths):
     del cloud.levels[case["top"]]["super_index"]
     write_cloud(replace(cloud, levels={at: cloud.levels[at] for at in kept}), Path("shallow.h5"))
     config = write_config(case["chain"], nano=case["nano"])
-    assert_same_outcomes(api.replay("shallow.h5", config=config, epochs=case["batches"], max_cases=0).replay, case)
+    audit = api.replay("shallow.h5", config=config, epochs=batches_for(case), max_cases=0)
+    assert_same_outcomes(audit.replay.train, case)
 
 
 @CASES
 def test_exceptions_and_sampled_sizes_agree(case, paths):
     stage = stage_of(paths, case["chain"])
-    trials = stage.schedule.trials(0, case["batches"])
+    trials = stage.schedule.trials(0, batches_for(case))
     failures = stage.engine.failures(trials)
     raised = Counter(f"{each.failure.raised_in}: {each.failure.exception}" for each in failures)
     for message, count in case["messages"].items():
         if "Error" in message:
             ours = sum(times for text, times in raised.items() if text.startswith(message))
-            assert_same_rate(ours, count, case["batches"], message)
+            assert_same_rate(ours, len(trials), count, case, message)
 
     sound = torch.ones(len(trials), dtype=torch.bool)
     sound[[each.trial for each in failures if each.failure.outcome == "broken"]] = False
