@@ -25,7 +25,7 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# The versions that SPT installs, which lidaraudit must work beside without upgrading them.
+# The oldest libraries that are supported, which are those that SPT installs.
 # These two use uv, since an old pip takes too long to resolve them.
 test-oldest: install
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_3_10) .venv-oldest
