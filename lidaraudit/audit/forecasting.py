@@ -14,6 +14,7 @@ from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.report.geojson import write_geojson
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.risk import RiskResult
+from lidaraudit.results.unknowns import LIST_FLAGS
 
 if TYPE_CHECKING:
     from lidaraudit.replay.store import SkeletonStore
@@ -33,6 +34,9 @@ def with_forecast(job: Job, audit: Audit, options: ReplayOptions, progress: Prog
         job, options = replace(job, settings={**job.settings, "epochs": epochs}), replace(options, epochs=epochs)
     result = forecast_dataset(job.dataset, config, options, risk, progress, store, list(_fix_arguments(job)))
     result = replace(result, crs=_crs(job, result))
+    if audit.replay and result.other_last_batch:  # The forecast says the same of the last batch, with the risk.
+        unknowns = tuple(each for each in audit.replay.unknowns if each.flags != LIST_FLAGS)
+        audit = replace(audit, replay=replace(audit.replay, unknowns=unknowns))
     audit = replace(audit, risk=result, interrupted=result.interrupted)
     try:
         if "geojson" in job.settings and result.training_clouds:

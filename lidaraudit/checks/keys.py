@@ -31,7 +31,8 @@ def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknow
     The chain reads the keys of `NAGAddKeysTo`, what its edge features are made from, and labels where it samples by
     class. The model reads the hierarchy, `point_hf` and `segment_hf`, and labels in training and validation. A key
     counts only if `point_load_keys` or `segment_load_keys` loads it and no earlier step removes it. With
-    `point_load_keys: null`, level 0 takes `segment_load_keys`. Only SPT 3's nano models leave level 0 out.
+    `point_load_keys: null`, level 0 takes `segment_load_keys`. Only SPT 3's nano models leave level 0 out,
+    and the datamodule must agree with the model on that.
 
     A key that an earlier step makes is not missing. If that step may be one of your own, and no cloud has the key, the
     verdict is incomplete.
@@ -44,6 +45,9 @@ def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknow
         keys, harmless = Keys(config, generation), settings.options.harmless
         return [need for stage in _stages(split, survey, config) for need in keys.unmet(stage, dict(stored), harmless)]
 
+    if config.model_nano not in (None, config.nano) and any(each.facts.generation == 3 for each in survey.clouds):
+        message = f"datamodule.nano is {config.nano} and model.net.nano is {config.model_nano}; SPT 3 needs them equal."
+        yield Problem(message, "level 0", "Choose a nano experiment, or none.", path=config.source)
     anywhere = {(at, key) for cloud in survey.clouds for at, keys in cloud.facts.outline.keys.items() for key in keys}
     told: set[tuple[str, str]] = set()
     for cloud in survey.clouds:

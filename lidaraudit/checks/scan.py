@@ -53,7 +53,8 @@ def scan_dataset(
         interrupted = True
 
     done = [(file, task) for file, task in planned if task in facts]
-    scanned = [Scanned(file.path, file.split, file.id, facts[task], file.path != task.path) for file, task in done]
+    first = {task: file for file, task in reversed(done)}
+    scanned = [Scanned(file.path, file.split, file.id, facts[task], file is not first[task]) for file, task in done]
     survey = Survey(
         dataset,
         tiles=[file for file in scanned if isinstance(file.facts, TileFacts)],  # type: ignore[misc]

@@ -21,7 +21,7 @@ class Scanned(Generic[FactsT]):
     id: str
     facts: FactsT
     linked: bool = False
-    """It is another split's cloud, seen through a linked folder. Its own faults are reported there."""
+    """It is another split's cloud, seen through a link or the user's list. Its own faults are reported there."""
 
 
 Tile = Scanned[TileFacts]

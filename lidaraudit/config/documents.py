@@ -1,6 +1,7 @@
 """One YAML file as plain values, read as OmegaConf reads it but within limits."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,6 @@ MAX_BYTES = 1_000_000
 MAX_NODES = 50_000
 MAX_DEPTH = 40
 MAX_SCALAR_LENGTH = 20_000
-
-_ODD_SPACE = r"[\xa0\xad\u1680\u2000-\u200f\u202f\u205f\u2060\u3000\ufeff]"
 
 
 @dataclass(frozen=True)
@@ -67,8 +66,8 @@ class _Loader(get_yaml_loader()):  # type: ignore[misc]
 
 def _refuse_odd_spaces(node: yaml.ScalarNode, *, is_key: bool) -> None:
     """YAML takes them for letters, so a key that has one in or beside it would be missed in silence."""
-    pattern = _ODD_SPACE if is_key else f"(?:(?<=:)|(?<=^-)|^){_ODD_SPACE}"
-    if (is_key or not node.style) and (found := re.search(pattern, node.value)):
+    text = node.value if is_key else "" if node.style else "".join(re.findall(r"(?:^-?|:)(.)", node.value))
+    if found := [each for each in text if each != " " and unicodedata.category(each) in ("Zs", "Cf")]:
         what = "a non-breaking space" if found[0] == "\xa0" else f"the invisible character U+{ord(found[0]):04X}"
         raise ValueError(f"{'the key on ' * is_key}line {node.start_mark.line + 1} holds {what}")
 

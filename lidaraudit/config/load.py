@@ -139,6 +139,7 @@ def _settings(reader: _Reader, path: Path, overrides: tuple[str, ...]) -> Traini
         max_intensity=reader.if_set(("datamodule", "max_intensity"), _positive),
         voxel=reader.if_set(("datamodule", "voxel"), _positive),
         model_levels=reader.if_known(("model", "net", "down_dim"), lambda dims: len(dims) if type(dims) is list else 1),
+        model_nano=reader.if_known(("model", "net", "nano"), _switch),
         data_dir=reader.if_known(("datamodule", "data_dir"), str),
         custom_hash=reader.if_set(("datamodule", "custom_hash"), _text),
         unresolved=tuple(reader.unresolved),

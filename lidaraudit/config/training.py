@@ -76,6 +76,7 @@ class TrainingConfig:
     mini: bool = False
     nano: bool = False
     """Level 0 is not loaded. Only SPT 3 has this key: SPT 2's nano models load every level."""
+    model_nano: bool | None = None
     tiling: Tiling | None = None
     """None when the config has neither tiling key."""
     num_classes: int | None = None
@@ -118,6 +119,8 @@ class TrainingConfig:
         model: dict[str, Any] = {"training_partition_stage": self.partition_stage}
         if self.model_levels is not None:
             model["net"] = {"down_dim": [None] * self.model_levels}  # Only its length matters.
+        if self.model_nano is not None:
+            model["net"] = {**model.get("net", {}), "nano": self.model_nano}
         trainer = {
             "max_epochs": -1 if self.endless else self.max_epochs,
             "devices": "auto" if self.all_devices else self.processes,

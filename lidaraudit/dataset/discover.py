@@ -12,7 +12,7 @@ from lidaraudit.config.training import TrainingConfig
 from lidaraudit.dataset.files import SPLITS, DataFile, Dataset
 from lidaraudit.dataset.hashes import choose_hash
 from lidaraudit.dataset.layout import Place, absolute, cloud_place, tile_place
-from lidaraudit.dataset.missing import missing_clouds, missing_splits
+from lidaraudit.dataset.missing import missing_splits, unlisted_validation, unmade_subtiles, unmade_tiles
 from lidaraudit.dataset.selection import apply_list, keep_tiling
 from lidaraudit.dataset.tiles import split_id
 from lidaraudit.dataset.walk import CLOUD_SUFFIXES, FOREIGN_SUFFIXES, TILE_SUFFIXES, Listing, walk
@@ -20,6 +20,8 @@ from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding, Unknown
 
 _Placed = tuple[DataFile, Place | None]
+
+_ANY_SUFFIX = ("",)
 
 
 @dataclass
@@ -87,12 +89,16 @@ def discover(
         return replace(dataset, unknowns=(*dataset.unknowns, *found.unread))
     if not config or not on_disk:
         return dataset
-    untiled = [cloud for cloud in on_disk if cloud.path in found.untiled]
-    confirmed = dataset.listed or only_files
-    missing = list(missing_clouds(on_disk, untiled, _raw_tiles(root, found), config, confirmed=confirmed))
-    return replace(
-        dataset, unknowns=(*dataset.unknowns, *missing, *(missing_splits(dataset, config) if in_tree else ()))
+    # In a tree, even the sub-tiles that are named one by one must make whole tiles.
+    tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and split_id(c.id)[0] != c.id)]
+    unknowns = (
+        *dataset.unknowns,
+        *unmade_tiles(dataset, on_disk, _raw_files(root, found), config),
+        *unmade_subtiles(dataset, tiled, config),
+        *unlisted_validation(dataset, config),
+        *(missing_splits(dataset, config) if in_tree else ()),
     )
+    return replace(dataset, unknowns=unknowns)
 
 
 def _hash_folders(found: _Found, in_path: Collection[str | None], *, with_files: bool) -> dict[str, list[DataFile]]:
@@ -176,9 +182,11 @@ def _add_rest_of_tree(paths: list[Path], found: _Found) -> bool:
 def _add_beside_files(found: _Found) -> bool:
     """Training clouds that were named one by one bring the other splits of their hash."""
     places = [cloud_place(file.path.parent) for file, _ in found.clouds]
-    homes = {place and (absolute(place.home), place.split, place.hash) for place in places}
-    if len(homes) != 1 or not (place := places[0]) or place.split != "train":
+    homes = {place and (absolute(place.home), place.hash) for place in places}
+    training = [each for each, place in zip(found.clouds, places, strict=True) if place and place.split == "train"]
+    if len(homes) != 1 or not (place := places[0]) or not training:
         return False
+    found.clouds = training  # Any others come back in their own splits.
     for split in SPLITS[1:]:
         if (folder := _child(place.home, split)) and os.path.lexists(folder / (place.hash or "")):
             _add_folder(folder / (place.hash or ""), found)
@@ -192,10 +200,10 @@ def _child(folder: Path, name: str) -> Path | None:
     return None
 
 
-def _raw_tiles(root: Path | None, found: _Found) -> list[DataFile]:
-    """The tree's tiles in any format, whether or not they were given."""
+def _raw_files(root: Path | None, found: _Found) -> list[DataFile]:
+    """All that the tree's raw/ holds, whether or not it was given. With no tree, the tiles that were."""
     raw = root and _child(root, "raw")
-    placed = _placed(raw, walk(raw), TILE_SUFFIXES + FOREIGN_SUFFIXES, tile_place) if raw else found.tiles
+    placed = _placed(raw, walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, tile_place) if raw else found.tiles
     return [file for file, _ in placed]
 
 

@@ -32,6 +32,8 @@ class Dataset:
     """One sentence for each thing that was found and left out."""
     listed: bool = False
     """The training clouds are those of the user's own list."""
+    unused: frozenset[str] = frozenset()
+    """The ids of the tiles that, by that list, no split uses."""
     named: frozenset[Path] = frozenset()
     """The files that the user named one by one."""
     unknowns: tuple[Unknown, ...] = ()

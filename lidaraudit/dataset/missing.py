@@ -1,18 +1,18 @@
 """Find the clouds that the run would read and that are not on disk. SPT makes those first, and they may crash it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from lidaraudit.config.training import Tiling, TrainingConfig
 from lidaraudit.dataset.files import SPLITS, DataFile, Dataset
+from lidaraudit.dataset.layout import absolute, tile_place
+from lidaraudit.dataset.selection import UNUSED_MARK
+from lidaraudit.dataset.sources import Source, tiles_among, without_clouds
 from lidaraudit.dataset.stages import clouds_by_stage, stages_of
 from lidaraudit.dataset.tiles import split_id, subtile_ids
 from lidaraudit.findings import Unknown
 from lidaraudit.results.unknowns import LIST_FLAGS, WRITE_LIST
 from lidaraudit.spelling import counted, joined
-
-_Source = tuple[str, str]
-"""A split, and the id of a raw tile."""
 
 _NAMES_SHOWN = 3
 _PREPROCESS = "let SPT finish its preprocessing with this config, then run this again"
@@ -32,59 +32,71 @@ def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown
         yield Unknown("The dataset has no test clouds, so the test after training was not checked.", remedy)
 
 
-def missing_clouds(
-    on_disk: Sequence[DataFile],
-    untiled: Collection[DataFile],
-    tiles: Sequence[DataFile],
-    config: TrainingConfig,
-    *,
-    confirmed: bool,
+def unlisted_validation(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown]:
+    """A list of the training clouds must have the validation clouds too, where SPT trains on those."""
+    listed = {cloud.id for cloud in dataset.clouds if cloud.split == "train"}
+    trained = {c.id for c in dataset.clouds if c.split != "train" and "train" in stages_of(c.split, config)}
+    if dataset.listed and trained and listed.isdisjoint(trained):
+        setting = "train_on_val" if config.train_on_val else "trainval"
+        reason = (
+            f"With {setting}, SPT trains on {joined(sorted(trained), _NAMES_SHOWN)}, but the list has none of them."
+        )
+        yield Unknown(reason, "Add them to the list of clouds, and run this again")
+
+
+def unmade_tiles(
+    dataset: Dataset, on_disk: Sequence[DataFile], raw_files: Sequence[DataFile], config: TrainingConfig
 ) -> Iterator[Unknown]:
-    """`untiled` clouds count whatever the tiling. A `confirmed` list of training clouds needs no others."""
-    # SPT preprocesses the training split even where it trains on another.
-    needed = {split for split in SPLITS if stages_of(split, config)} | {"train"}
-    needed -= {"train"} if confirmed else set()
-    pieces: dict[_Source, set[str]] = defaultdict(set)
+    """The raw tiles with no cloud, apart from those that the user's list rules out."""
+    sources = {(cloud.split, split_id(cloud.id)[0]) for cloud in on_disk}
+    needed = _preprocessed_splits(config)
+    unmade = [
+        tile
+        for tile in without_clouds(tiles_among(raw_files, sources), sources)
+        if tile.split in needed and tile.id not in dataset.unused
+    ]
+    training = [tile for tile in unmade if tile.split == "train" and not _may_be_any_split(tile)]
+    others = [tile for tile in unmade if tile.split != "train" or _may_be_any_split(tile)]
+    named = dataset.listed or not dataset.named.isdisjoint(cloud.path for cloud in on_disk)
+    for tiles, is_training in (([] if named else training, True), (others, False)):
+        if tiles:
+            names = joined((tile.path for tile in tiles), _NAMES_SHOWN)
+            reason = f"{names} {'has' if len(tiles) == 1 else 'have'} no cloud yet."
+            yield _unknown(reason, "" if is_training else tiles[0].id)
+
+
+def unmade_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: TrainingConfig) -> Iterator[Unknown]:
+    """The clouds that the config's tiling makes from the same tiles as those `on_disk`."""
+    needed = _preprocessed_splits(config) - ({"train"} if dataset.listed else set())
+    pieces: dict[Source, set[str]] = defaultdict(set)
     for cloud in on_disk:
-        pieces[cloud.split, split_id(cloud.id)[0]].add(cloud.id)
-
-    unmade = [tile for tile in _without_clouds(tiles, pieces) if tile.split in needed]
-    for training in (True, False):
-        if own := [str(tile.path) for tile in unmade if (tile.split == "train") == training]:
-            yield _unknown(f"{joined(own, _NAMES_SHOWN)} {'has' if len(own) == 1 else 'have'} no cloud yet.", training)
-
+        if cloud.split in needed and (tile_id := split_id(cloud.id)[0]) not in dataset.unused:
+            pieces[cloud.split, tile_id].add(cloud.id)
     tilings = {split_id(cloud.id)[1] for cloud in on_disk}
     tiling = config.tiling or (tilings.pop() if len(tilings) == 1 else Tiling())
-    suffixes, exempt = subtile_ids("", tiling), {(cloud.split, split_id(cloud.id)[0]) for cloud in untiled}
-    for training in (True, False):
-        sources = [each for each in pieces if each[0] in needed and each not in exempt]
-        lacking = (
-            _first_absent(each[1], suffixes, pieces[each]) for each in sources if (each[0] == "train") == training
-        )
-        if own := list(filter(None, lacking)):
-            reason = f"With {tiling}, {counted(len(own), 'tile')} {'lacks' if len(own) == 1 else 'lack'} some clouds"
-            yield _unknown(f"{reason}, such as {joined(own, _NAMES_SHOWN)}.", training)
+    suffixes = subtile_ids("", tiling)
+    absent: dict[bool, dict[str, str]] = defaultdict(dict)
+    for (split, tile_id), present in pieces.items():
+        if name := next((tile_id + suffix for suffix in suffixes if tile_id + suffix not in present), ""):
+            absent[split == "train"][tile_id] = f"{name}.h5"
+    for is_training, names in absent.items():
+        lack = f"{counted(len(names), 'tile')} {'lacks' if len(names) == 1 else 'lack'} some clouds"
+        reason = f"With {tiling}, {lack}, such as {joined(names.values(), _NAMES_SHOWN)}."
+        yield _unknown(reason, "" if is_training else next(iter(names)))
 
 
-def _first_absent(tile_id: str, suffixes: Iterable[str], present: Collection[str]) -> str:
-    return next((f"{tile_id}{suffix}.h5" for suffix in suffixes if tile_id + suffix not in present), "")
+def _preprocessed_splits(config: TrainingConfig) -> set[str]:
+    """SPT preprocesses the training split even where it trains on another."""
+    return {"train", *(split for split in SPLITS if stages_of(split, config))}
 
 
-def _without_clouds(tiles: Sequence[DataFile], sources: Collection[_Source]) -> list[DataFile]:
-    """A dataset class may keep a tile under another split, or in folders that its id does not have."""
-    own = {(tile.split, tile.id) for tile in tiles}
-    left = [tile for tile in tiles if (tile.split, tile.id) not in sources]
-    unclaimed = {tile_id for split, tile_id in sources if (split, tile_id) not in own}
-    left, unclaimed = [tile for tile in left if tile.id not in unclaimed], unclaimed - {tile.id for tile in left}
-    # A split that links to another's folder has that split's tiles.
-    unclaimed -= {tile_id for _, tile_id in own}
-    names = {tile_id.rpartition("/")[2] for tile_id in unclaimed}
-    left = [tile for tile in left if names.isdisjoint(tile.id.split("/"))]
-    renamed = len(left) == len(tiles) == len(unclaimed)  # No name matches, but each tile has one cloud.
-    return [] if renamed else left
+def _may_be_any_split(tile: DataFile) -> bool:
+    """It lies in raw/ with no folder for its split."""
+    place = tile_place(tile.path.parent)
+    return bool(place and absolute(place.home.joinpath(*place.below)) == absolute(tile.path.parent))
 
 
-def _unknown(reason: str, training: bool) -> Unknown:
-    if training:
-        return Unknown(reason, f"If SPT's list has it, let SPT preprocess it first. {WRITE_LIST}", LIST_FLAGS)
-    return Unknown(reason, f"If SPT's list does not have it, move it out of the dataset. Otherwise, {_PREPROCESS}")
+def _unknown(reason: str, unused: str) -> Unknown:
+    """`unused` is the id of a tile that a list of the training clouds alone would not rule out."""
+    mark = f", and a line such as {UNUSED_MARK}{unused} for each of these" if unused else ""
+    return Unknown(reason, f"If the run uses them, let SPT preprocess them. If not, {WRITE_LIST}{mark}", LIST_FLAGS)

@@ -14,6 +14,7 @@ from lidaraudit.findings import Finding
 
 MAX_LIST_BYTES = 50_000_000
 MAX_LISTED = 1_000_000
+UNUSED_MARK = "!"
 
 
 def keep_tiling(dataset: Dataset, config: TrainingConfig, exempt: Collection[Path]) -> Dataset:
@@ -41,7 +42,9 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     kept = {cloud.id for cloud in dataset.clouds}
 
     ids: dict[str, None] = {}
-    for name in _read_list(path):
+    names = _read_list(path)
+    unused = frozenset(name[1:].strip() for name in names if name.startswith(UNUSED_MARK))
+    for name in (name for name in names if not name.startswith(UNUSED_MARK)):
         # SPT's own lists name raw tiles, each of which stands for all its pieces.
         ids |= dict.fromkeys([name] if name in kept or split_id(name)[0] != name else subtile_ids(name, tiling))
         if len(ids) > MAX_LISTED:
@@ -56,8 +59,9 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
         for name in ids
         if name not in by_id
     )
-    clouds = (*training, *(cloud for cloud in dataset.clouds if cloud.split != "train"))
-    narrowed = replace(dataset, clouds=clouds, findings=dataset.findings + missing, listed=True)
+    others = (cloud for cloud in dataset.clouds if cloud.split != "train" and split_id(cloud.id)[0] not in unused)
+    clouds = (*training, *others)
+    narrowed = replace(dataset, clouds=clouds, findings=dataset.findings + missing, listed=True, unused=unused)
     unlisted = sum(cloud.split == "train" and cloud.id not in ids for cloud in dataset.clouds)
     return narrowed.noting(f"Clouds that {path} does not list were left out: {unlisted:,}.") if unlisted else narrowed
 

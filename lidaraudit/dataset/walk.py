@@ -33,7 +33,7 @@ class Listing:
         self.findings.append(Finding("unreadable-file", severity, path, message))
 
 
-def walk(top: Path) -> Listing:
+def walk(top: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> Listing:
     """Follows links. Skips hidden folders, our cases' files, and the `._*` files that macOS leaves on other disks."""
     listing = Listing()
     visits: Counter[Path] = Counter()
@@ -55,7 +55,7 @@ def walk(top: Path) -> Listing:
             continue
         if folder != top and any(entry.name == _CASE_FILE for entry in entries) and _is_case(folder / _CASE_FILE):
             entries = [entry for entry in entries if entry.name not in _CASE_CONTENT]
-        for entry in _sift(folder, entries, listing):
+        for entry in _sift(folder, entries, listing, suffixes):
             target = (real / entry.name).resolve() if entry.is_symlink() else real / entry.name
             pending.append((folder / entry.name, target, above | {real}))
     return listing
@@ -70,12 +70,14 @@ def _is_case(file: Path) -> bool:
     return False
 
 
-def _sift(folder: Path, entries: list[os.DirEntry[str]], listing: Listing) -> list[os.DirEntry[str]]:
+def _sift(
+    folder: Path, entries: list[os.DirEntry[str]], listing: Listing, suffixes: tuple[str, ...]
+) -> list[os.DirEntry[str]]:
     """Add a folder's files to the listing, and return the folders in it."""
     folders = []
     for entry in entries:
         hidden = entry.name.startswith(".")
-        wanted = entry.name.lower().endswith(_SUFFIXES) and not entry.name.startswith("._")
+        wanted = entry.name.lower().endswith(suffixes) and not entry.name.startswith("._")
         try:
             if entry.is_dir():
                 if not hidden:

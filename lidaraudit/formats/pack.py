@@ -67,7 +67,7 @@ class PackWriter:
         starts = {column_name(*each): self._rows[column_name(*each)] for each in named}
         for level, name in named:
             rows, column = skeleton.levels[level][name], column_name(level, name)
-            if name in _POINTS_INTO:
+            if name in _POINTS_INTO and level + _POINTS_INTO[name][0] in skeleton.levels:
                 step, target = _POINTS_INTO[name]
                 shift = starts[column_name(level + step, target)]
                 if shift + len(skeleton.levels[level + step][target]) > np.iinfo(rows.dtype).max:

@@ -87,8 +87,9 @@ def skeleton_of(cloud: Cloud, needs: Needs) -> Skeleton | Flaw:
         rank_above = np.empty_like(order)
         rank_above[order] = np.arange(len(order))
         levels[level] = _columns(cloud, level, order, rank_above, needs) | _boxes(pos[level][order])
+        # At the top too, so that the rows of a deeper cloud in the same pack stay in line with its nodes.
+        levels[level]["parent"] = _padded(parent[order].astype(np.int32))
         if level < cloud.top:
-            levels[level]["parent"] = _padded(parent[order].astype(np.int32))
             levels[level + 1]["child_start"] = _padded(pointers_for(np.bincount(parent)), spare=0).astype(np.int32)
     return Skeleton(_summary(cloud, pos[1], needs), dict(sorted(levels.items())))
 

@@ -136,7 +136,7 @@ class _Run:
                     f"{len(tallier.paths):,} that were replayed."
                 )
                 self.unknowns.append(
-                    Unknown(reason, WRITE_LIST, LIST_FLAGS)
+                    Unknown(reason, f"To replay those, {WRITE_LIST}", LIST_FLAGS)
                     if split == "train"
                     else Unknown(reason, "Give the dataset that your datamodule reads, with no other cloud in it")
                 )

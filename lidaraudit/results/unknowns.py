@@ -6,7 +6,7 @@ from lidaraudit.findings import Unknown
 from lidaraudit.spelling import counted
 
 LIST_FLAGS = ("--clouds", "clouds.txt")
-WRITE_LIST = "Write the ids that your dataset class trains on in clouds.txt, one on each line"
+WRITE_LIST = "write the id of every cloud that SPT trains on in clouds.txt, one on each line"
 
 
 def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> Unknown:
@@ -15,4 +15,4 @@ def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> 
         f"SPT takes its clouds from a list in Python, which may not be the {clouds:,} on disk. If its last batch held "
         f"{counted(size, 'cloud')}, {harm}{f', because of {blamed}' if blamed else ''}."
     )
-    return Unknown(reason, WRITE_LIST, LIST_FLAGS)
+    return Unknown(reason, f"To confirm the list, {WRITE_LIST}", LIST_FLAGS)

@@ -134,6 +134,22 @@ def test_only_spt_3_leaves_out_the_voxels_of_a_nano_model(command):
     assert passes(judge(command, put("b.h5", layout="spt3"), config=spt3_config(point_hf=["hsv"], nano=True)))
 
 
+def test_the_datamodule_and_the_model_agree_on_nano():
+    put("a.h5", layout="spt3")
+    config = spt3_config(nano=True)
+    assert errors(judge("risk", "a.h5", "model.net.nano=false", config=config)) == {("missing-key", "spt3.yaml")}
+    assert passes(judge("risk", "a.h5", "model.net.nano=true", config=config))
+
+
+@pytest.mark.parametrize("command", ["replay", "risk", "gate"])
+def test_a_cloud_of_fewer_levels_does_not_disturb_the_others(command):
+    with editing(put("data/a.h5")) as file:
+        del file["partition_3"], file["partition_2/super_index"]
+    put("data/b.h5", "town_b"), put("data/c.h5", "islet")
+    audit = judge(command, workers=1, epochs=50)
+    assert errors(audit) == {("collate-mismatch", "a.h5")} and not (audit.replay and audit.replay.failures)
+
+
 def test_test_clouds_need_labels_only_when_they_validate():
     tree(["town_a"])
     with editing(folder("test") / "t.h5") as file:
@@ -231,7 +247,7 @@ def test_a_limit_of_1_is_ambiguous(limit):
     assert [judge("risk", "a.h5", max_risk=each).risk.max_risk for each in ("1%", "100%", 0.5)] == [0.01, 1, 0.5]
 
 
-@pytest.mark.parametrize("space", ["\xa0", "\u202f", "\u200b", "\u3000"])
+@pytest.mark.parametrize("space", ["\xa0", "\u202f", "\u200b", "\u3000", "\u202a"])
 @pytest.mark.parametrize("line", ["  {}max_epochs: 800", "{0}{0}max_epochs: 800", "  max_epochs:{}800"])
 def test_an_invisible_character_does_not_hide_a_key(line, space):
     config = Path("config.yaml")

@@ -15,6 +15,7 @@ from tests.cli.running import REPORTED
 from tests.paths import SAMPLE
 
 FOURS = "datamodule.dataloader.batch_size=4"
+TRAINVAL = "datamodule.trainval=true"
 QUARTERS = [f"__TILE_{x}-{y}_OF_2-2" for x in (1, 2) for y in (1, 2)]
 SIX = ["lake", "town_a", "town_b", "town_a-2", "town_b-2", "town_a-3"]
 every_judge = pytest.mark.parametrize("command", JUDGES)
@@ -101,12 +102,61 @@ def test_a_raw_tile_with_no_cloud_is_found_from_any_path(tile):
     assert f"{tile} has no cloud yet" in unknown(judge("replay", "data/processed"))
 
 
-@pytest.mark.parametrize("names", [["x/town_a", "x/town_b", "v", "t"], ["town_a/1", "town_b/1", "v/1", "t/1"], "abcd"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["x/town_a", "x/town_b", "v", "t"],
+        ["town_a/1", "town_b/1", "v/1", "t/1"],
+        ["town_a.copc", "town_b_x", "v", "t"],
+        "abcd",
+    ],
+)
 def test_raw_tiles_may_be_named_otherwise_than_their_clouds(names):
     tree()
     for name in names:
         raw(f"{name}.laz")
     assert passes(judge("replay"))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["town_a.txt", "town_b.txt", "lake.txt"],
+        ["2020/town_a.laz", "town_b.laz", "town_a/lake.laz"],
+        ["town_a_done.laz", "town_b_done.laz", "lake_done.laz", "v_done.laz"],
+    ],
+)
+def test_a_tile_with_no_cloud_is_not_taken_for_another(names):
+    tree(), raw("README.md")
+    for name in names:
+        raw(f"train/{name}")
+    assert unknown(judge("replay")) == f"data/raw/train/{names[2]} has no cloud yet."
+
+
+def test_a_list_of_training_clouds_does_not_rule_out_a_tile_of_any_split():
+    tree(), raw("town_a.laz"), raw("lake.laz")
+    Path("clouds.txt").write_text("town_a\ntown_b")
+    assert "!lake" in judge("replay", clouds="clouds.txt").incomplete[0].remedy
+    Path("clouds.txt").write_text("town_a\ntown_b\n! lake.laz")
+    assert passes(judge("replay", clouds="clouds.txt"))
+
+
+def test_under_trainval_the_list_has_the_validation_clouds():
+    tree()
+    Path("clouds.txt").write_text("town_a\ntown_b")
+    assert "With trainval, SPT trains on v" in unknown(judge("gate", "data", TRAINVAL, clouds="clouds.txt"))
+    Path("clouds.txt").write_text("town_a\ntown_b\nv")
+    assert passes(judge("gate", "data", TRAINVAL, clouds="clouds.txt"))
+
+
+def test_files_named_by_a_pattern_keep_their_splits_and_must_make_whole_tiles():
+    tree(["town_a"], suffixes=QUARTERS)
+    files = [*sorted(folder().iterdir()), *folder("val").iterdir()]
+    audit = judge("replay", files, "datamodule.xy_tiling=2")
+    assert (
+        passes(audit) and [audit.replay.train.clouds, *(e.clouds for e in audit.replay.evaluation.values())] == [4] * 3
+    )
+    assert "town_a__TILE_1-1" in unknown(judge("replay", files[2:], "datamodule.xy_tiling=2"))
 
 
 def test_a_tile_that_the_list_leaves_out_needs_no_cloud():
