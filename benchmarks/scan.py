@@ -73,7 +73,7 @@ def _against_lasinfo(folder: Path, suffix: str, point_format: int, count: int) -
         theirs = best_of(1, lambda: subprocess.run([lasinfo, "-cd", "-i", *tiles], capture_output=True, check=True))
         value = f"{theirs / ours:.1f} times as fast as lasinfo -cd ({ours:.2f} s against {theirs:.2f} s)"
     shutil.rmtree(folder / "tiles")
-    return Figure(what, value, "at least 2 times")
+    return Figure(what, value, "at least 3 times")
 
 
 def _against_h5py(folder: Path) -> Figure:
