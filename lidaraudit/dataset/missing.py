@@ -98,5 +98,5 @@ def _may_be_any_split(tile: DataFile) -> bool:
 
 def _unknown(reason: str, unused: str) -> Unknown:
     """`unused` is the id of a tile that a list of the training clouds alone would not rule out."""
-    mark = f", and a line such as {UNUSED_MARK}{unused} for each of these" if unused else ""
-    return Unknown(reason, f"If the run uses them, let SPT preprocess them. If not, {WRITE_LIST}{mark}", LIST_FLAGS)
+    mark = f", and a line such as {UNUSED_MARK}{unused} for each unused tile" if unused else ""
+    return Unknown(reason, f"If the run needs that, let SPT preprocess it. If not, {WRITE_LIST}{mark}", LIST_FLAGS)
