@@ -220,6 +220,7 @@ def test_an_undecided_forecast(cli):
     report = cli(*arguments, "--effort", 0.01, "--format", "json").json
     assert (report["status"], report["risk"]["verdict"]) == (2, "undecided")
     assert "could not decide" in report["incomplete"][0] and settling(report)[-2:] == ["--effort", "1"]
+    assert settling(report).count("--effort") == 1
     assert cli(*arguments, "--effort", 0.01, "--max-risk", "20%").status == 0
 
 

@@ -1,6 +1,7 @@
 """One small job for each command, and the part of its report that no device may change."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -25,7 +26,7 @@ def _reproduce(device):
 JOBS = {
     "replay": lambda device: api.replay(CLOUDS, device=device, out="out", **REPLAY),
     "full": lambda device: api.replay(CLOUDS, device=device, full=True, epochs=4, **COMMON),
-    "risk": lambda device: api.risk(CLOUDS, device=device, **RISK),
+    "risk": lambda device: api.risk(clouds("spt2.0", "lake"), device=device, **RISK),
     "gate": lambda device: api.gate(CLOUDS, device=device, remedies=False, effort=0.001, **REPLAY),
     "fix": lambda device: api.fix(clouds("spt2.0", "lake"), device=device, out="out", **RISK),
     "reproduce": _reproduce,
@@ -35,7 +36,7 @@ _INCIDENTAL = {"seconds", "cached", "device", "peak_device_bytes"}
 
 def outcome(audit):
     """The JSON report, and the files that the job wrote."""
-    text = api.render(audit, "json").replace(str(Path.cwd()), ".")
+    text = re.sub(r"--device \w+", "--device", api.render(audit, "json").replace(str(Path.cwd()), "."))
     report = json.loads(text, object_hook=lambda table: {key: table[key] for key in table.keys() - _INCIDENTAL})
     return report | {"written": sorted(map(str, Path("out").rglob("*")))}
 
