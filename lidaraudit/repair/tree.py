@@ -18,11 +18,11 @@ from lidaraudit.dataset.walk import CLOUD_SUFFIXES, TILE_SUFFIXES
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding, Severity
 from lidaraudit.repair.output import common_folder
+from lidaraudit.spelling import joined
 
 RECORD = "fix.json"
 _REWRITTEN_BY_SPT = ("pre_transform.pt", "pre_filter.pt")
 _SPLIT_ORDER = (UNPRUNED, *SPLITS)  # of the splits that share a folder, the first gets the files
-_NAMES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -230,8 +230,7 @@ class _Planner:
                 with suppress(OSError):
                     rest += [each for each in folder.iterdir() if each not in named and each not in partly]
         if names := sorted(str(each.relative_to(base)) for each in rest):
-            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-            self._note(f"The rest of {base} is not in the copy: {', '.join(names[:_NAMES_SHOWN])}{more}.")
+            self._note(f"The rest of {base} is not in the copy: {joined(names)}.")
 
     def _note(self, sentence: str) -> None:
         self.tree.not_copied.append(f"{sentence} Move what you need before you delete the original.")
