@@ -32,7 +32,7 @@ def with_forecast(job: Job, audit: Audit, options: ReplayOptions, progress: Prog
     # A gate's --epochs shortens its replay, and not the training that it guards.
     if job.command == "gate" and (epochs := max(options.epochs or 0, config.max_epochs or 0)):
         job, options = replace(job, settings={**job.settings, "epochs": epochs}), replace(options, epochs=epochs)
-    result = forecast_dataset(job.dataset, config, options, risk, progress, store, list(_fix_arguments(job)))
+    result = forecast_dataset(store, config, options, risk, progress, list(_fix_arguments(job)))
     result = replace(result, crs=_crs(job, result))
     if audit.replay and result.other_last_batch:  # The forecast says the same of the last batch, with the risk.
         unknowns = tuple(each for each in audit.replay.unknowns if each.flags != LIST_FLAGS)

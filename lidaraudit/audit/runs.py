@@ -123,7 +123,7 @@ def _replay(
     else:
         from lidaraudit.replay.run import replay_dataset
 
-        result = replay_dataset(job.dataset, config, options, progress, store)
+        result = replay_dataset(store, config, options, progress)
     findings = worst_first(dict.fromkeys((*job.dataset.findings, *result.findings)))
     result = replace(result, findings=findings)
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")

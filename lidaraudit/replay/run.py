@@ -1,13 +1,11 @@
 """A whole replay: the training epochs, one pass of validation and test, and the cases."""
 
 import time
-from contextlib import ExitStack
 from typing import Literal
 
 import torch
 
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.dataset.files import Dataset
 from lidaraudit.findings import Finding, Unknown
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.account import crashes_first, result_of
@@ -26,37 +24,34 @@ _BATCHES_AT_ONCE = 1 << 12
 
 
 def replay_dataset(
-    dataset: Dataset,
+    store: SkeletonStore,
     config: TrainingConfig,
     options: ReplayOptions,
     progress: Progress = quiet,
-    store: SkeletonStore | None = None,
 ) -> ReplayResult:
     """Once batches are running, Ctrl-C gives what was found so far."""
     began, epochs = time.perf_counter(), options.epochs_of(config)
-    with ExitStack() as stack:
-        store = store or stack.enter_context(SkeletonStore(dataset, config, options))
-        stages = prepare_stages(store, config, options, progress)
-        if stages.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(stages.device)
-        runs = {
-            split: SplitRun(stages, stage, epochs if split == "train" else 1, progress)
-            for split, stage in stages.by_split.items()
-        }
-        stopped, sizes = _run_splits(runs)
-        for run in runs.values():
-            stages.findings += run.findings()
-            stages.not_checked += run.not_checked()
-            stages.unknowns += run.unknowns
-        talliers = {split: run.tallier for split, run in runs.items()}
-        maker = CaseMaker(stages, crashes_first(talliers.values()))
-        try:
-            maker.make()
-            if not stopped and not maker.causes:
-                stages.unknowns += _other_last_batches(stages, epochs, progress)
-            _note_changes(stages, store)
-        except KeyboardInterrupt:
-            stopped = "interrupted"
+    stages = prepare_stages(store, config, options, progress)
+    if stages.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(stages.device)
+    runs = {
+        split: SplitRun(stages, stage, epochs if split == "train" else 1, progress)
+        for split, stage in stages.by_split.items()
+    }
+    stopped, sizes = _run_splits(runs)
+    for run in runs.values():
+        stages.findings += run.findings()
+        stages.not_checked += run.not_checked()
+        stages.unknowns += run.unknowns
+    talliers = {split: run.tallier for split, run in runs.items()}
+    maker = CaseMaker(stages, crashes_first(talliers.values()))
+    try:
+        maker.make()
+        if not stopped and not maker.causes:
+            stages.unknowns += _other_last_batches(stages, epochs, progress)
+        _note_changes(stages, store)
+    except KeyboardInterrupt:
+        stopped = "interrupted"
     return result_of(
         talliers,
         runs["train"].stage.schedule if "train" in runs else None,

@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 from lidaraudit.config.training import TrainingConfig
-from lidaraudit.dataset.files import Dataset
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.replay.options import ReplayOptions
 from lidaraudit.replay.stage import prepare_stages
@@ -19,26 +17,23 @@ from lidaraudit.risk.variants import Variants
 
 
 def forecast_dataset(
-    dataset: Dataset,
+    store: SkeletonStore,
     config: TrainingConfig,
     options: ReplayOptions,
     risk: RiskOptions | None = None,
     progress: Progress = quiet,
-    store: SkeletonStore | None = None,
     inputs: Sequence[str] = (),
 ) -> RiskResult:
     """`inputs` are the arguments of the `lidaraudit fix` that the remedies print."""
     began, risk, epochs = time.perf_counter(), risk or RiskOptions(), options.epochs_of(config)
-    with ExitStack() as stack:
-        store = store or stack.enter_context(SkeletonStore(dataset, config, options))
-        stages = prepare_stages(store, config, options, progress)
-        result = forecast(stages, epochs, risk, progress, last_batches=stages.other_last_batches)
-        if risk.remedies and result.clouds and result.training_clouds and result.verdict != "below":
-            try:
-                for remedy in (
-                    () if result.interrupted else Remedies(Variants(store, stages), result, risk, inputs, progress)
-                ):
-                    result = replace(result, remedies=(*result.remedies, remedy))
-            except KeyboardInterrupt:
-                result = replace(result, interrupted=True)
+    stages = prepare_stages(store, config, options, progress)
+    result = forecast(stages, epochs, risk, progress, last_batches=stages.other_last_batches)
+    if risk.remedies and result.clouds and result.training_clouds and result.verdict != "below":
+        try:
+            for remedy in (
+                () if result.interrupted else Remedies(Variants(store, stages), result, risk, inputs, progress)
+            ):
+                result = replace(result, remedies=(*result.remedies, remedy))
+        except KeyboardInterrupt:
+            result = replace(result, interrupted=True)
     return replace(result, seconds=time.perf_counter() - began, effort=risk.effort, unrun_chains=tuple(stages.unknowns))
