@@ -53,7 +53,7 @@ def walk(top: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> Listing:
         except OSError as error:
             listing.report(folder, "error", f"The folder cannot be listed: {error.strerror}.")
             continue
-        if folder != top and any(entry.name == _CASE_FILE for entry in entries) and _is_case(folder / _CASE_FILE):
+        if folder != top and any(entry.name == _CASE_FILE for entry in entries) and is_case(folder / _CASE_FILE):
             entries = [entry for entry in entries if entry.name not in _CASE_CONTENT]
         for entry in _sift(folder, entries, listing, suffixes):
             target = (real / entry.name).resolve() if entry.is_symlink() else real / entry.name
@@ -61,7 +61,7 @@ def walk(top: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> Listing:
     return listing
 
 
-def _is_case(file: Path) -> bool:
+def is_case(file: Path) -> bool:
     """Other tools write files of that name too."""
     with suppress(OSError, ValueError, RecursionError):
         if file.is_file() and file.stat().st_size <= MAX_CASE_BYTES:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from lidaraudit.dataset.files import SPLITS, Dataset
 from lidaraudit.dataset.layout import UNPRUNED, absolute, cloud_place
-from lidaraudit.dataset.walk import CLOUD_SUFFIXES, TILE_SUFFIXES
+from lidaraudit.dataset.walk import CLOUD_SUFFIXES, TILE_SUFFIXES, is_case
 from lidaraudit.errors import AuditError
 from lidaraudit.findings import Finding, Severity
 from lidaraudit.repair.output import common_folder
@@ -161,9 +161,9 @@ class _Planner:
     def _add_folder(self, source: Path, target: Path, clouds: bool) -> None:
         self._remember(source, target, clouds)
         entries = self._open(source, target)
-        is_case = target != Path() and source / "case.json" in entries  # its clouds are a record, and must not change
+        case = target != Path() and is_case(source / "case.json")  # its clouds are a record, and must not change
         for entry in entries:
-            self._add(entry, target / entry.name, clouds and not is_case)
+            self._add(entry, target / entry.name, clouds and not case)
 
     def _add_file(self, source: Path, target: Path, clouds: bool, status: os.stat_result) -> None:
         if not source.is_symlink():

@@ -292,3 +292,10 @@ def test_an_ignored_sighup_stays_ignored():
         "api.scan = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or scan(*a, **k)"
     )
     assert spawn("scan", ROOT / VAL / "town_b.h5", "--select", "unreadable-file", prelude=prelude).status == 0
+
+
+def test_a_case_file_of_another_tool_does_not_keep_a_level():
+    (ROOT / TRAIN / "case.json").write_text('{"survey": 7}')
+    fix(drop_level=3)
+    cloud = TRAIN / "town_a.h5"
+    assert (read_cloud(ROOT / cloud).top, read_cloud(NEW / cloud).top) == (3, 2)
