@@ -31,7 +31,7 @@ test-oldest: install
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_3_10) .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest $(SPT_PACKAGES) torch_geometric==2.3.0 numpy==1.26.4 \
 		hypothesis pytest --editable .
-	.venv-oldest/bin/pytest tests/chain tests/replay
+	.venv-oldest/bin/pytest tests/transforms tests/replay
 
 # The guard alone, with no lidaraudit installed.
 test-guard: install

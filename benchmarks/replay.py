@@ -18,12 +18,12 @@ from benchmarks.clouds import (
     tiled,
 )
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, measure
-from lidaraudit.config.load import load_config
-from lidaraudit.dataset.discover import discover
-from lidaraudit.replay.engine import Engine
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.stage import prepare_stages
-from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.replay.inputs import open_run
+from lidaraudit.replay.prepare import prepare_run
+from lidaraudit.settings.options import Settings
+from lidaraudit.skeleton.engine import Engine
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.dataset.discover import discover
 
 SECONDS = 2  # of work behind each rate
 SMALL = [SYNTHETIC / "spt3" / f"{name}.h5" for name in ("town_a", "town_b", "birds", "sliver")]
@@ -32,16 +32,16 @@ RECORDED_SMALL_SECONDS = 0.097
 
 def engine_rate(paths: Sequence[Path], config_file: Path, device: str = "cpu", *, shortcuts: bool = True) -> float:
     """Once the skeletons are loaded, over ever more epochs until they take long enough."""
-    config, options = load_config(config_file), ReplayOptions(device=device, cache=False)
-    with SkeletonStore(discover(paths, config=config), config, options) as store:
-        stage = prepare_stages(store, config, options).by_split["train"]
-    engine = Engine(stage.engine.chain, stage.engine.skeletons, stage.engine.budget, shortcuts=shortcuts)
+    config, options = load_config(config_file), Settings(device=device, cache=False)
+    with open_run(discover(paths, config=config), config, options) as inputs:
+        prepared = prepare_run(inputs).by_split["train"]
+    engine = Engine(prepared.engine.chain, prepared.engine.skeletons, prepared.engine.budget, shortcuts=shortcuts)
     epochs, seconds = 1, 0.0
     while seconds < SECONDS:
         epochs, start = epochs * 2, time.perf_counter()
-        engine.failures(stage.schedule.trials(0, epochs))
+        engine.failures(prepared.schedule.specs(0, epochs))
         seconds = time.perf_counter() - start
-    return epochs * stage.schedule.per_epoch / seconds
+    return epochs * prepared.schedule.per_epoch / seconds
 
 
 def against(rate: float, spt: tuple[float, str]) -> str:

@@ -7,39 +7,38 @@ from pathlib import Path
 
 from benchmarks.clouds import CLOUD_NAME, benchmark_config, recorded_chain, standard_clouds
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, measure
-from lidaraudit.config.load import load_config
-from lidaraudit.dataset.discover import discover
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.stage import Stages, prepare_stages
-from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.replay.inputs import open_run
+from lidaraudit.replay.prepare import PreparedRun, prepare_run
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.risk.options import RiskOptions
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.dataset.discover import discover
 
 REPORTED = ("town_a", "town_b", "birds", "sliver", "lake")
 ERROR = 0.2
 RARE_CROPS = 5  # which bring the reported dataset's rate to about 1e-5 an epoch
 
 
-def stages_for(folder: Path, generation: int, names: Sequence[str], batch_size: int, **crop: float) -> Stages:
+def stages_for(folder: Path, generation: int, names: Sequence[str], batch_size: int, **crop: float) -> PreparedRun:
     """Synthetic clouds, with the reported chain."""
     chain = recorded_chain(f"spt{generation}-lake")
     next(step for step in chain if step["transform"] == "SampleRadiusSubgraphs")["params"].update(crop)
     file = folder / "forecast.yaml"
     file.write_text(json.dumps({"dataloader": {"batch_size": batch_size}, "on_device_train_transform": chain}))
-    config, options = load_config(file), ReplayOptions(cache=False)
+    config, options = load_config(file), Settings(cache=False)
     paths = [SYNTHETIC / ("spt3" if generation == 3 else "spt2.0") / f"{name}.h5" for name in names]
-    with SkeletonStore(discover(paths, config=config), config, options) as store:
-        return prepare_stages(store, config, options)
+    with open_run(discover(paths, config=config), config, options) as inputs:
+        return prepare_run(inputs)
 
 
 def rare_rate(folder: Path, generation: int) -> Iterator[Figure]:
     stages = stages_for(folder, generation, REPORTED, 4, k=RARE_CROPS)
     train, epochs = stages.by_split["train"], 2000
-    train.engine.failures(train.schedule.trials(0, 200))
+    train.engine.failures(train.schedule.specs(0, 200))
     start = time.perf_counter()
-    train.engine.failures(train.schedule.trials(0, epochs))
+    train.engine.failures(train.schedule.specs(0, epochs))
     per_epoch, start = (time.perf_counter() - start) / epochs, time.perf_counter()
-    chance = forecast(stages, 800, RiskOptions(max_risk=1, precision=ERROR), mapped=False).per_epoch
+    chance = forecast(stages, 800, Settings(max_risk="100%", precision=ERROR), mapped=False).per_epoch
     seconds = time.perf_counter() - start
     plain = per_epoch / (chance.estimate * ERROR**2)
     figure = f"{chance.estimate:.2g} ({chance.low:.2g} to {chance.high:.2g}) an epoch in {seconds:.1f} s"

@@ -9,7 +9,7 @@ from benchmarks.common import Figure
 from benchmarks.risk import REPORTED, stages_for
 from lidaraudit.report.parts.risk import with_interval
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.risk.options import RiskOptions
+from lidaraudit.settings.options import Settings
 
 CRASHES, MOST_EPOCHS = 25, 250_000
 DATASETS: tuple[tuple[tuple[str, ...], int, dict[str, int]], ...] = (
@@ -26,12 +26,12 @@ def run(folder: Path) -> Iterator[Figure]:
     for generation in (2, 3):
         for names, batch_size, crop in DATASETS:
             stages = stages_for(folder, generation, names, batch_size, **crop)
-            chance = forecast(stages, 800, RiskOptions(max_risk=1, precision=0.05), mapped=False).per_epoch
-            stage, epochs = stages.by_split["train"], min(int(CRASHES / chance.value), MOST_EPOCHS)
+            chance = forecast(stages, 800, Settings(max_risk="100%", precision=0.05), mapped=False).per_epoch
+            prepared, epochs = stages.by_split["train"], min(int(CRASHES / chance.value), MOST_EPOCHS)
             crashed = {
-                (first + each.trial) // stage.schedule.per_epoch
-                for first, trials in stage.schedule.blocks(epochs, 1 << 14)
-                for each in stage.engine.failures(trials)
+                (first + each.spec) // prepared.schedule.per_epoch
+                for first, trials in prepared.schedule.blocks(epochs, 1 << 14)
+                for each in prepared.engine.failures(trials)
                 if not each.failure.silent
             }
             low, high = poisson.ppf(0.005, chance.low * epochs), poisson.ppf(0.995, chance.high * epochs)

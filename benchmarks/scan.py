@@ -15,7 +15,7 @@ import pyproj
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, best_of, measure
 from lidaraudit.formats.cloud import Cloud, Ragged, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
-from lidaraudit.report.words import counted
+from lidaraudit.wording import counted
 
 CONFIG = """
 num_classes: 7

@@ -10,31 +10,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lidaraudit.audit.devices import run_job_on_device, run_on_device
-from lidaraudit.audit.job import gather_settings, output_folder, prepare
+from lidaraudit.audit.job import output_folder, start_job, with_inputs
 from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
-from lidaraudit.config.settings import (
-    FixSettings,
-    GateSettings,
-    PathLike,
-    Paths,
-    ReplaySettings,
-    RetileSettings,
-    RiskSettings,
-    ScanSettings,
-    SettingsFile,
-)
 from lidaraudit.errors import AuditError
-from lidaraudit.live.process import Spt
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
 from lidaraudit.results.audit import Audit, Status, Verdict
 from lidaraudit.results.replay import Reproduction
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from lidaraudit.settings.file import SettingsFile
+from lidaraudit.settings.values import PathLike, Paths
+from lidaraudit.spt.process import SptCheckout
 
 __all__ = [
     "Audit",
@@ -60,11 +48,11 @@ def scan(
     update_baseline: bool = False,
     progress: Progress = quiet,
     scheduler: str | None = None,
-    **options: Unpack[ScanSettings],
+    **options: Any,
 ) -> Audit:
     """Check raw tiles, preprocessed clouds and the config."""
-    with prepare("scan", paths, settings, options, ScanSettings).on(scheduler) as job:
-        return run_scan(job, progress, update_baseline=update_baseline)
+    with with_inputs(start_job("scan", paths, settings, options, progress)).on(scheduler) as job:
+        return run_scan(job, update_baseline=update_baseline)
 
 
 def replay(
@@ -76,19 +64,19 @@ def replay(
     spt: PathLike | None = None,
     python: PathLike | None = None,
     scheduler: str | None = None,
-    **options: Unpack[ReplaySettings],
+    **options: Any,
 ) -> Audit:
     """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given.
 
     With `spt`, the code of that checkout runs them, in the interpreter `python`. No settings file can ask for that.
     """
-    own = Spt.given(spt, python)
+    own = SptCheckout.given(spt, python)
     if own and scheduler is not None:
         raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
-    with prepare("replay", paths, settings, options, ReplaySettings).on(scheduler) as job:
+    with with_inputs(start_job("replay", paths, settings, options, progress)).on(scheduler) as job:
         if own:
-            return run_replay(job, progress, command_line, own)
-        return run_job_on_device(job, partial(run_replay, progress=progress, command_line=command_line))
+            return run_replay(job, command_line, own)
+        return run_job_on_device(job, partial(run_replay, command_line=command_line))
 
 
 def risk(
@@ -96,11 +84,11 @@ def risk(
     *,
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
-    **options: Unpack[RiskSettings],
+    **options: Any,
 ) -> Audit:
     """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
-    job = prepare("risk", paths, settings, options, RiskSettings)
-    return run_job_on_device(job, partial(run_risk, progress=progress))
+    job = with_inputs(start_job("risk", paths, settings, options, progress))
+    return run_job_on_device(job, run_risk)
 
 
 def gate(
@@ -111,11 +99,11 @@ def gate(
     progress: Progress = quiet,
     command_line: Sequence[str] = (),
     scheduler: str | None = None,
-    **options: Unpack[GateSettings],
+    **options: Any,
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
-    with prepare("gate", paths, settings, options, GateSettings).on(scheduler) as job:
-        work = partial(run_gate, progress=progress, command_line=command_line, update_baseline=update_baseline)
+    with with_inputs(start_job("gate", paths, settings, options, progress)).on(scheduler) as job:
+        work = partial(run_gate, command_line=command_line, update_baseline=update_baseline)
         return run_job_on_device(job, work)
 
 
@@ -126,14 +114,14 @@ def fix(
     dry_run: bool = False,
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
-    **options: Unpack[FixSettings],
+    **options: Any,
 ) -> Audit:
     """Write a repaired copy of the clouds under `out`. The audit fails when the risk left is above `max_risk`."""
-    from lidaraudit.audit.fixing import run_fix
+    from lidaraudit.audit.repairs import run_fix
 
-    job = prepare("fix", paths, settings, options, FixSettings)
+    job = with_inputs(start_job("fix", paths, settings, options, progress))
     folder = None if out is None else output_folder(out)
-    return run_job_on_device(job, partial(run_fix, out=folder, progress=progress, dry_run=dry_run))
+    return run_job_on_device(job, partial(run_fix, out=folder, dry_run=dry_run))
 
 
 def retile(
@@ -142,20 +130,20 @@ def retile(
     out: PathLike,
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
-    **options: Unpack[RetileSettings],
+    **options: Any,
 ) -> Audit:
     """Write the raw tiles under `out`, cut to between `min_points` and `max_points`."""
-    from lidaraudit.audit.retiling import run_retile
+    from lidaraudit.audit.repairs import run_retile
 
-    return run_retile(*gather_settings(paths, settings, options, RetileSettings), output_folder(out), progress)
+    return run_retile(start_job("retile", paths, settings, options, progress), output_folder(out))
 
 
 def reproduce(
     case: PathLike, *, device: str = "auto", spt: PathLike | None = None, python: PathLike | None = None
 ) -> Audit:
     """Run a saved case again. The audit passes when the batch no longer fails."""
-    if own := Spt.given(spt, python):
-        from lidaraudit.live.reproduce import reproduce_live
+    if own := SptCheckout.given(spt, python):
+        from lidaraudit.replay.reproduce import reproduce_live
 
         return _reproduced(reproduce_live(Path(case), own, device))
     from lidaraudit.replay.reproduce import reproduce_case

@@ -1,4 +1,4 @@
-"""The errors that users see as one line, with no traceback."""
+"""The package's exceptions, and how to tell a fault of the data from a fault of the machine."""
 
 import errno
 import re
@@ -82,3 +82,11 @@ def blaming_the_file() -> Iterator[None]:
         raise
     except Exception as error:
         raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error
+
+
+class StepError(Exception):
+    """SPT would raise at this step of a chain. The message starts with the type of its exception."""
+
+    def __init__(self, message: str, level: int | None = None, key: str = "", *, missing: bool = False) -> None:
+        super().__init__(message)
+        self.level, self.key, self.missing = level, key, missing

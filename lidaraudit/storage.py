@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,12 +23,12 @@ def stamp(path: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
-def changed(path: Path, before: Stamp) -> bool:
+def changed(now: Stamp, before: Stamp) -> bool:
     """Whether a file was written, replaced or removed during a run.
 
     It leaves out the ctime, which a new hard link changes too. Caches compare whole stamps: a miss only costs time.
     """
-    return stamp(path)[:-1] != before[:-1]
+    return now[:-1] != before[:-1]
 
 
 def cache_folder() -> Path:
@@ -118,3 +119,11 @@ def require_unused(target: Path) -> None:
 def _is_draft(path: Path) -> bool:
     """One that a killed run left inside a folder which could not be replaced."""
     return path.match(".lidaraudit-*.partial")
+
+
+def regular_size(path: Path) -> int:
+    """A file's size. Anything else is refused, since reading a pipe or a device might never end."""
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise AuditError(f"Cannot read {path}: it is not a regular file.")
+    return status.st_size

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
+from attrs import evolve
+
 from lidaraudit.audit.job import Job
 from lidaraudit.errors import device_fault, unusable_device
 from lidaraudit.results.audit import Audit
@@ -27,24 +29,18 @@ def run_on_device(name: str, work: Callable[[str], Audit]) -> Audit:
 
 def run_job_on_device(job: Job, work: Callable[[Job], Audit]) -> Audit:
     """`run_on_device` for a job. On a cluster, the client and each worker fall back on their own."""
-    if job.settings.get("scan_only") or not (job.config and job.dataset.clouds):  # no batch will run
+    if job.settings.scan_only or not (job.config and job.dataset.clouds):  # no batch will run
         return work(job)
-
-    def work_on(device: str) -> Audit:
-        return work(replace(job, settings={**job.settings, "device": device}))
-
-    name = job.replay_options(()).device
-    if not (cluster := job.settings.get("cluster")):
-        return run_on_device(name, work_on)
-    cluster.device = name
-    # A GPU that is asked of the workers need not be on the client.
-    audit = run_on_device("cpu" if name == "cpu" else "auto", work_on)
-    return _noting(audit, *sorted(cluster.device_notes))
+    name = job.settings.device
+    if job.executor.is_remote and name != "cpu":  # a GPU that is asked of the workers need not be on the client
+        name = "auto"
+    audit = run_on_device(name, lambda device: work(replace(job, settings=evolve(job.settings, device=device))))
+    return _noting(audit, *sorted(job.executor.notes))
 
 
 def _try_first(name: str) -> None:
     """So that a gate does not find out after its scan."""
-    from lidaraudit.replay.machine import choose_device
+    from lidaraudit.skeleton.device import choose_device
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns at length of what it then raises

@@ -1,55 +1,55 @@
-"""One run's settings, config and dataset, found and checked before any long work starts."""
+"""Gathers one command's settings, config and dataset, and checks them before any long work starts."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields, replace
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lidaraudit.audit.commands import flag_words, path_words
-from lidaraudit.checks.options import ScanOptions
-from lidaraudit.checks.thresholds import Thresholds
-from lidaraudit.config.settings import (
-    FileSettings,
-    PathLike,
-    Paths,
-    SettingsFile,
-    find_settings,
-    load_settings,
-    merge,
-    read_values,
-)
-from lidaraudit.config.training import FEATURE_LISTS, LOAD_KEYS, TrainingConfig
-from lidaraudit.dataset.discover import discover
-from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Unknown
-from lidaraudit.replay.options import ReplayOptions
+from lidaraudit.parallel.executor import Executor
+from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
-from lidaraudit.risk.options import RiskOptions
-from lidaraudit.spelling import unknown_name
+from lidaraudit.results.findings import Unknown
+from lidaraudit.settings.file import SettingsFile, find_settings, load_settings, merge
+from lidaraudit.settings.options import OPTIONS, Settings, flag_words, options_of, read_values
+from lidaraudit.settings.values import PathLike, Paths, hyphenated
+from lidaraudit.spt.config.training import FEATURE_LISTS, LOAD_KEYS, TrainingConfig
+from lidaraudit.spt.dataset.discover import discover
+from lidaraudit.spt.dataset.files import Dataset, clouds_by_stage
+
+if TYPE_CHECKING:
+    from lidaraudit.replay.inputs import RunInputs
 
 _EPOCHS = ("--set", "trainer.max_epochs=N")
 
 
 @dataclass(frozen=True)
 class Job:
+    """One command, with all that it was given."""
+
     command: str
-    settings: Mapping[str, Any]
+    given: Mapping[str, Any]
+    """The options that the user gave directly."""
+    chosen: Mapping[str, Any]
+    """Those, and the options of the settings file. Defaults are left out."""
+    settings: Settings
     settings_file: Path | None
-    config: TrainingConfig | None
-    dataset: Dataset
-    given: Mapping[str, Any] = field(default_factory=dict)
-    """The settings that did not come from the file."""
+    progress: Progress
+    executor: Executor
+    config: TrainingConfig | None = None
+    dataset: Dataset = field(default_factory=Dataset)
 
     def audit(self) -> Audit:
         """The audit before anything has run."""
         return Audit(
             self.command,
-            fail_on=self.settings.get("fail_on", "error"),
+            fail_on=self.settings.fail_on,
             settings_file=self.settings_file,
             input_unknowns=(*self.dataset.unknowns, *self._config_unknowns()),
-            rerun=self.words(self.command, self.settings["paths"], self.given),
+            rerun=self.words(self.command, self.settings.paths, self.given),
         )
 
     def words(self, command: str, paths: Iterable[Path], given: Mapping[str, Any]) -> tuple[str, ...]:
@@ -79,86 +79,81 @@ class Job:
             reason = f"{config.source} does not say how long training runs, and the risk grows with every epoch."
             yield Unknown(reason, "Give the most epochs that you will train in place of N", _EPOCHS)
 
-    @contextmanager
-    def on(self, scheduler: str | None) -> Iterator["Job"]:
-        """The job with its tasks on that Dask scheduler or, with None, on this machine."""
-        if scheduler is None:
-            yield self
-            return
-        from lidaraudit.cluster.connection import connect
-
-        with connect(scheduler) as cluster:
-            yield replace(self, settings={**self.settings, "cluster": cluster})
-
     def needed_config(self) -> TrainingConfig:
         if self.config is None:
             raise AuditError(f"{self.command} needs the config that you train with. Give it with --config.")
         return self.config
 
-    def scan_options(self) -> ScanOptions:
-        return ScanOptions(**{**self._among(ScanOptions), "thresholds": self._thresholds()})
+    def open_run(self) -> AbstractContextManager[RunInputs]:
+        from lidaraudit.replay.inputs import open_run
 
-    def replay_options(self, command_line: Sequence[str]) -> ReplayOptions:
-        return ReplayOptions(**self._among(ReplayOptions), command=tuple(command_line))
+        return open_run(self.dataset, self.needed_config(), self.settings, self.executor, self.progress)
 
-    def risk_options(self) -> RiskOptions:
-        return RiskOptions(**self._among(RiskOptions))
+    @property
+    def lacks_clouds(self) -> bool:
+        """Whether SPT has yet to make the training clouds, as the dataset's unknowns say."""
+        return not clouds_by_stage(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
 
-    def _among(self, options: type) -> dict[str, Any]:
-        return {each.name: self.settings[each.name] for each in fields(options) if each.name in self.settings}
+    @contextmanager
+    def on(self, scheduler: str | None) -> Iterator[Job]:
+        """The job with its tasks on that Dask scheduler or, with None, on this machine."""
+        if scheduler is None:
+            yield self
+            return
+        from lidaraudit.parallel.cluster import connect
 
-    def _thresholds(self) -> Thresholds:
-        defaults = {each.name.replace("_", "-"): each.default for each in fields(Thresholds)}
-        values: dict[str, Any] = {}
-        for name, value in self.settings.get("thresholds", {}).items():
-            if name not in defaults:
-                raise AuditError(unknown_name("threshold", name, defaults))
-            whole = isinstance(defaults[name], int) and value.is_integer()
-            values[name.replace("-", "_")] = int(value) if whole else value
-        return Thresholds(**values)
+        with connect(scheduler, self.settings.workers, self.settings.device) as cluster:
+            yield replace(self, executor=cluster)
+
+
+def start_job(
+    command: str,
+    paths: Paths,
+    settings: PathLike | SettingsFile | None,
+    keywords: Mapping[str, Any],
+    progress: Progress,
+) -> Job:
+    """The job, without its config and dataset."""
+    file = settings if settings is None or isinstance(settings, SettingsFile) else load_settings(Path(settings))
+    given = read_values(keywords, options_of(command))
+    if sizes := {hyphenated(name): given.pop(name) for name in ("min_points", "max_points") if name in given}:
+        given["thresholds"] = given.pop("thresholds", {}) | sizes
+    chosen = merge(file.values if file else {}, given)
+    chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths")
+    if not chosen["paths"]:
+        raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")
+    in_force = Settings(**chosen)
+    return Job(command, given, chosen, in_force, file.path if file else None, progress, Executor(in_force.workers))
+
+
+def with_inputs(job: Job) -> Job:
+    """The job with its config loaded and its files found."""
+    settings, config = job.settings, None
+    if settings.overrides and not settings.config:
+        raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
+    if settings.config:
+        # Hydra takes longer to import than a small tile takes to scan.
+        from lidaraudit.spt.config.load import load_config
+
+        config = load_config(settings.config, settings.overrides)
+    whole_run = _judges_a_run(job.command, settings)
+    dataset = discover(
+        settings.paths, config=config, hash_name=settings.hash, cloud_list=settings.clouds, whole_run=whole_run
+    )
+    return replace(job, config=config, dataset=dataset)
+
+
+def _judges_a_run(command: str, settings: Settings) -> bool:
+    """Rather than just the files that it is given."""
+    return command != "scan" and not (command == "gate" and settings.scan_only)
 
 
 def output_folder(out: PathLike) -> Path:
-    folder: Path | None = read_values({"out": out}, FileSettings).get("out")
+    folder: Path | None = read_values({"out": out}, OPTIONS).get("out")
     if folder is None:
         raise AuditError("No folder was named to write to. Give one with --out.")
     return folder
 
 
-def gather_settings(
-    paths: Paths, settings: PathLike | SettingsFile | None, given: Mapping[str, Any], schema: type
-) -> tuple[dict[str, Any], Path | None]:
-    """The settings in force, and the file that some came from. `schema` says which keywords `given` may hold."""
-    file = settings if settings is None or isinstance(settings, SettingsFile) else load_settings(Path(settings))
-    values = merge(file.values if file else {}, read_values(given, schema))
-    values["paths"] = read_values({"paths": paths}, FileSettings).get("paths") or values.get("paths")
-    if not values["paths"]:
-        raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")
-    return values, file.path if file else None
-
-
-def prepare(
-    command: str, paths: Paths, settings: PathLike | SettingsFile | None, given: Mapping[str, Any], schema: type
-) -> Job:
-    values, file = gather_settings(paths, settings, given, schema)
-    if values["overrides"] and "config" not in values:
-        raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
-    config = None
-    if "config" in values:
-        # Hydra takes longer to import than a small tile takes to scan.
-        from lidaraudit.config.load import load_config
-
-        config = load_config(values["config"], values["overrides"])
-    dataset = discover(
-        values["paths"],
-        config=config,
-        hash_name=values.get("hash"),
-        cloud_list=values.get("clouds"),
-        whole_run=_judges_a_run(command, values),
-    )
-    return Job(command, values, file, config, dataset, read_values(given, schema))
-
-
-def _judges_a_run(command: str, settings: Mapping[str, Any]) -> bool:
-    """Rather than just the files that it is given."""
-    return command != "scan" and not (command == "gate" and settings.get("scan_only"))
+def path_words(paths: Iterable[Path]) -> list[str]:
+    return [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]

@@ -4,41 +4,54 @@ They apply to the scan alone. Failed batches are not findings, and the replay's 
 the epochs that training will, so nothing here can turn either into a pass.
 """
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, dataclass, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from lidaraudit.audit.baseline import Accepted, read_baseline, write_baseline
 from lidaraudit.audit.job import Job
 from lidaraudit.checks.registry import all_checks, find_check
-from lidaraudit.dataset.layout import absolute
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding
 from lidaraudit.results.audit import Audit, BaselineKey, BaselineUse
+from lidaraudit.results.findings import Finding
+from lidaraudit.spt.dataset.layout import absolute
+from lidaraudit.storage import write_whole
 
 _EVERY_CHECK = "*"
+
+VERSION = 1
+MAX_FILE_BYTES = 256_000_000
+_MARK = "lidaraudit_baseline"
+_KEY_FIELDS = tuple(field.name for field in fields(BaselineKey))
+
+
+@dataclass(frozen=True, order=True)
+class Accepted:
+    key: BaselineKey
+    note: str
+    """The message when it was accepted, for whoever reviews the file. It is never compared."""
 
 
 class Policy:
     """Made before the scan, so that a misspelt name or a bad baseline costs no time."""
 
     def __init__(self, job: Job, *, update_baseline: bool) -> None:
-        self._severities = job.settings.get("severities", {})
-        self._ignores = job.settings.get("per_path_ignores", {})
+        self._severities = job.settings.severities
+        self._ignores = job.settings.per_path_ignores
         for name in (*self._severities, *(name for names in self._ignores.values() for name in names)):
             if name != _EVERY_CHECK or name in self._severities:
                 find_check(name)
-        self._file: Path | None = job.settings.get("baseline")
+        self._file: Path | None = job.settings.baseline
         self._update = update_baseline
         if update_baseline and self._file is None:
             raise AuditError("--update-baseline needs a file to write. Name it with --baseline.")
         is_new = update_baseline and self._file is not None and not self._file.exists()
         self._entries = read_baseline(self._file) if self._file and not is_new else []
         self._home = absolute(job.settings_file.parent if job.settings_file else Path())
-        paths = [absolute(path) for path in job.settings["paths"]]
+        paths = [absolute(path) for path in job.settings.paths]
         inputs = [path if len(paths) == 1 and path.is_dir() else path.parent for path in paths]
         self._anchors = set(inputs) if job.dataset.root is None else {absolute(job.dataset.root)}
 
@@ -114,3 +127,32 @@ def _matches(path: str, pattern: str) -> bool:
 
 def worst_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: (finding.severity != "error", finding.check, finding.path)))
+
+
+def read_baseline(file: Path) -> list[Accepted]:
+    try:
+        if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
+            raise AuditError(f"{file} is not a baseline: that is a JSON file of at most {MAX_FILE_BYTES:,} bytes.")
+        document = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise AuditError(f"The baseline {file} does not exist. Write it with --update-baseline.") from None
+    except OSError as error:
+        raise AuditError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"The baseline {file} is not valid JSON: {error}.") from None
+    if not isinstance(document, dict) or _MARK not in document or not isinstance(document.get("findings"), list):
+        raise AuditError(f"{file} is not a lidaraudit baseline.")
+    if document[_MARK] != VERSION:
+        raise AuditError(f"The baseline {file} has format {document[_MARK]!r}; this lidaraudit reads format {VERSION}.")
+    accepted = []
+    for number, entry in enumerate(document["findings"], 1):
+        if not isinstance(entry, dict) or not all(isinstance(entry.get(name), str) for name in _KEY_FIELDS):
+            raise AuditError(f"Finding {number} of the baseline {file} must have text for {', '.join(_KEY_FIELDS)}.")
+        accepted.append(Accepted(BaselineKey(*(entry[name] for name in _KEY_FIELDS)), str(entry.get("note", ""))))
+    return accepted
+
+
+def write_baseline(file: Path, accepted: Iterable[Accepted]) -> None:
+    """Sorted, so that a diff shows only what changed."""
+    document = {_MARK: VERSION, "findings": [{**asdict(each.key), "note": each.note} for each in sorted(accepted)]}
+    write_whole(file, f"{json.dumps(document, indent=2)}\n".encode(), signature=_MARK.encode())

@@ -7,29 +7,29 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from attrs import evolve
+
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import Policy
-from lidaraudit.checks.options import CloudHook
+from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks, essential_checks
-from lidaraudit.dataset.stages import clouds_by_stage
-from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
 
 if TYPE_CHECKING:
-    from lidaraudit.replay.store import SkeletonStore
+    from lidaraudit.replay.inputs import RunInputs
 
 
-def scan_files(job: Job, progress: Progress, store: "SkeletonStore | None" = None) -> Audit:
-    """A `store` is handed the skeletons that it lacks, so that no cloud is read twice."""
+def scan_files(job: Job, run: "RunInputs | None" = None) -> Audit:
+    """A `run` is handed the skeletons that it lacks, so that no cloud is read twice."""
     from lidaraudit.checks.scan import scan_dataset
 
-    options = job.scan_options()
-    if store and options.select:  # A selection narrows the scan, and not what a run needs.
-        options = replace(options, select=(*options.select, *essential_checks()))
-    checks = tuple(check.name for check in choose_checks(options.select, options.ignore))
-    hook = CloudHook(*store.hook) if store and store.hook else None
-    with _importing_engine(wanted=store is not None):
-        result = scan_dataset(job.dataset, job.config, options, progress, hook)
+    settings = job.settings
+    if run and settings.select:  # A selection narrows the scan, and not what a run needs.
+        settings = evolve(settings, select=(*settings.select, *essential_checks()))
+    checks = tuple(check.name for check in choose_checks(settings.select, settings.ignore))
+    hook = CloudHook(*run.cache.hook) if run and run.cache.hook else None
+    with _importing_engine(wanted=run is not None):
+        result = scan_dataset(job.dataset, job.config, settings, job.progress, hook, job.executor)
     reasons: dict[str, list[str]] = {}
     for each in result.skipped:
         reasons.setdefault(each.reason, []).append(each.check)
@@ -53,13 +53,14 @@ def _importing_engine(*, wanted: bool) -> Iterator[None]:
 class CloudCheck:
     """The essential checks of every cloud of a run, for the commands that report no scan."""
 
-    def __init__(self, job: Job, store: "SkeletonStore", progress: Progress) -> None:
+    def __init__(self, job: Job, run: "RunInputs") -> None:
+        _ = run.epochs  # a bad value is refused before the long work
         self._policy = Policy(job, update_baseline=False)
-        used = {cloud.path for clouds in store.stages.values() for cloud in clouds}
+        used = {cloud.path for clouds in run.clouds.values() for cloud in clouds}
         clouds = tuple(cloud for cloud in job.dataset.clouds if cloud.path in used)
         dataset = replace(job.dataset, tiles=(), clouds=clouds, findings=())
-        essential = replace(job, dataset=dataset, settings={**job.settings, "select": essential_checks()})
-        self._scanned = scan_files(essential, progress, store)
+        essential = replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks()))
+        self._scanned = scan_files(essential, run)
         if self._scanned.interrupted:
             raise KeyboardInterrupt
 
@@ -73,8 +74,3 @@ class CloudCheck:
         judged = replace(judged, scan=None, checks=(), baseline=baseline, input_unknowns=unknowns)
         off = [name for name in essential_checks() if name not in checks]
         return judged.leaving_out(f"Switched off: {', '.join(off)}.") if off else judged
-
-
-def lacks_clouds(job: Job) -> bool:
-    """Whether SPT has yet to make the training clouds, as the dataset's unknowns say."""
-    return bool(job.dataset.unknowns) and not clouds_by_stage(job.dataset, job.needed_config())["train"]

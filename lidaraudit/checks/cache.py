@@ -12,8 +12,8 @@ from typing import Any
 
 from lidaraudit import __version__
 from lidaraudit.checks import facts
+from lidaraudit.checks.context import MeasureSettings
 from lidaraudit.checks.facts import CloudFacts, TileFacts
-from lidaraudit.checks.settings import Probe
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.crs import Crs, Unit
 from lidaraudit.storage import Stamp, cache_folder, draft_beside, source_checksum
@@ -33,8 +33,8 @@ class _FactsOnly(pickle.Unpickler):
 
 
 class FactsCache:
-    def __init__(self, probe: Probe) -> None:
-        source = source_checksum("checks", "formats")
+    def __init__(self, probe: MeasureSettings) -> None:
+        source = source_checksum("checks", "formats", "spt")
         self._folder = cache_folder() / "scan" / _digest(f"{__version__} {source} {probe}".encode())
 
     def load(self, path: Path, now: Stamp) -> TileFacts | CloudFacts | None:

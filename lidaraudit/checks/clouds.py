@@ -3,20 +3,19 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from lidaraudit.checks.facts import KeyFault
+from lidaraudit.checks.context import CheckContext, needs
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings, needs
-from lidaraudit.checks.survey import Cloud
+from lidaraudit.checks.survey import ScannedCloud
 from lidaraudit.checks.terrain import NEEDS_CROP
-from lidaraudit.checks.wording import island_problem, levels_named, place_of
-from lidaraudit.dataset.stages import stages_of
-from lidaraudit.findings import Severity
-from lidaraudit.spelling import counted
+from lidaraudit.checks.wording import island_problem
+from lidaraudit.results.findings import Fault, Severity
+from lidaraudit.spt.dataset.files import stages_of
+from lidaraudit.wording import counted, levels_named, place_of
 
 _REMAKE = "Delete the cloud, so that SPT makes it again."
 
 
-def _as_one(faults: Sequence[KeyFault], severity: Severity | None = None) -> Iterator[Problem]:
+def _as_one(faults: Sequence[Fault], severity: Severity | None = None) -> Iterator[Problem]:
     """One bad value spreads to the levels above it, so a cloud's faults of one kind make one finding."""
     if faults:
         place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(f.key for f in faults if f.key))
@@ -26,16 +25,16 @@ def _as_one(faults: Sequence[KeyFault], severity: Severity | None = None) -> Ite
 
 
 def _by_loading(
-    faults: Sequence[KeyFault], cloud: Cloud, settings: Settings, doubtful: Sequence[KeyFault] = ()
+    faults: Sequence[Fault], cloud: ScannedCloud, context: CheckContext, doubtful: Sequence[Fault] = ()
 ) -> Iterator[Problem]:
     """An error for the faults that SPT loads or, when it loads none of them, a warning."""
     generation = cloud.facts.generation
-    loaded = [fault for fault in faults if not fault.key or settings.loads(generation, fault.level, fault.key)]
+    loaded = [fault for fault in faults if not fault.key or context.loads(generation, fault.level, fault.key)]
     return _as_one(loaded) if loaded else _as_one([*faults, *doubtful], "warning")
 
 
 @check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
-def edgeless_level(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def edgeless_level(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A level from 1 up has no edges, or fewer than 2 nodes.
 
     When no other cloud of the batch gives that level an edge, training stops with
@@ -48,7 +47,7 @@ def edgeless_level(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
 
 
 @check("cloud", "error", essential=True, advice=_REMAKE)
-def unloadable_cloud(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def unloadable_cloud(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """SPT's loader raises on the file, although it is sound HDF5.
 
     Tools that copy or edit a cloud leave such faults: an extra dataset or group at the root, or an array that is
@@ -56,11 +55,11 @@ def unloadable_cloud(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     `uint64` arrays. SPT 2 takes those from torch 2.3 on, so there they are a warning. So is any fault in a key that the
     config does not load.
     """
-    return _by_loading(cloud.facts.rejections, cloud, settings, doubtful=cloud.facts.needs_newer_torch)
+    return _by_loading(cloud.facts.rejections, cloud, context, doubtful=cloud.facts.needs_newer_torch)
 
 
 @check("cloud", "error", essential=True, advice=_REMAKE)
-def broken_hierarchy(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def broken_hierarchy(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """`super_index` and `sub` are absent, out of range or at odds, or leave a parent childless.
 
     So is a level whose labels or features do not have one row for each node. Selecting nodes then raises an index
@@ -70,7 +69,7 @@ def broken_hierarchy(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
 
 
 @check("cloud", "error", essential=True, advice=_REMAKE)
-def bad_edges(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def bad_edges(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Edges have ends out of range, loops or repeated pairs, or `edge_attr` has another length.
 
     `OnTheFlyHorizontalEdgeFeatures` asserts that each pair of nodes appears once, in one direction.
@@ -81,13 +80,13 @@ def bad_edges(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
 @check(
     "cloud", "error", essential=True, advice="Scale the feature, or save it as float32, and preprocess the tile again."
 )
-def non_finite(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def non_finite(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """An array holds NaN or infinity.
 
     One such value makes the loss NaN. SPT saves features as `float16`, where anything above 65,504 becomes infinite.
     In a key that the config does not load, it is a warning.
     """
-    return _by_loading(cloud.facts.non_finite, cloud, settings)
+    return _by_loading(cloud.facts.non_finite, cloud, context)
 
 
 @check(
@@ -95,17 +94,17 @@ def non_finite(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     "error",
     essential=True,
     advice="Export the tile with its colours and preprocess it again, or set the chain's autocontrast to 0.",
-    skip=needs(lambda settings: settings.config, ""),
+    skip=needs(lambda context: context.config, ""),
 )
-def constant_colour(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A colour channel has one value throughout, and the chain has `NAGColorAutoContrast`.
 
     That step divides by the range of each channel. When a batch holds such clouds alone, every colour becomes NaN, and
     so does the loss. Tiles that were exported without colour are the usual cause.
     """
-    config, facts = settings.config, cloud.facts
-    if config and settings.stretches_contrast.intersection(stages_of(cloud.split, config)):
-        yield from _as_one([f for f in facts.constant_colours if settings.loads(facts.generation, f.level, f.key)])
+    config, facts = context.config, cloud.facts
+    if config and context.stretches_contrast.intersection(stages_of(cloud.split, config)):
+        yield from _as_one([f for f in facts.constant_colours if context.loads(facts.generation, f.level, f.key)])
 
 
 @check(
@@ -113,14 +112,14 @@ def constant_colour(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     "error",
     essential=True,
     advice="Correct num_classes, or delete the cloud so that SPT makes it again.",
-    skip=needs(lambda settings: settings.config and settings.config.num_classes, "the config has no num_classes"),
+    skip=needs(lambda context: context.config and context.config.num_classes, "the config has no num_classes"),
 )
-def label_width(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def label_width(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Label histograms do not have `num_classes + 1` columns.
 
     The last column is void. With another width the loss raises an error, or takes a real class for void.
     """
-    classes = settings.num_classes or 0
+    classes = context.num_classes or 0
     if wrong := {level: width for level, width in cloud.facts.label_widths.items() if width != classes + 1}:
         widths = " or ".join(map(str, sorted(set(wrong.values()))))
         message = f"Labels at {levels_named(wrong)} have {widths} columns; num_classes={classes} needs {classes + 1}."
@@ -133,23 +132,23 @@ def label_width(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     advice="`lidaraudit risk` gives the chance of a crash, and `lidaraudit fix` repairs the cloud.",
     skip=NEEDS_CROP,
 )
-def isolated_superpoints(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def isolated_superpoints(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A small group of level-1 superpoints lies farther than the crop radius from the rest.
 
     This is `isolated-island` on the positions that crops are drawn from. A crop that is centred there can have no edge.
     """
-    if cloud.facts.islands and settings.probe.crop:
-        yield island_problem([cloud.facts.islands], settings.probe.crop, "superpoint")
+    if cloud.facts.islands and context.probe.crop:
+        yield island_problem([cloud.facts.islands], context.probe.crop, "superpoint")
 
 
 @check("cloud", "warning", advice="Tune pcp_regularization and pcp_cutoff: higher values give fewer, larger nodes.")
-def poor_partition(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def poor_partition(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A level barely shrinks, or collapses.
 
     SPT's author aims at 30 to 50 times fewer nodes from level 0 to 1, and 3 to 10 times after that. The limits are
     wider: `min_first_shrink` and `max_first_shrink` for the first step, `min_shrink` and `max_shrink` for the others.
     """
-    limits, nodes, poor = settings.thresholds, cloud.facts.nodes, {}
+    limits, nodes, poor = context.thresholds, cloud.facts.nodes, {}
     for below, level in pairwise(nodes):
         first = limits.min_first_shrink, limits.max_first_shrink
         least, most = (limits.min_shrink, limits.max_shrink) if below else first
@@ -166,9 +165,9 @@ def poor_partition(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     "cloud",
     "warning",
     advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
-    skip=needs(lambda settings: settings.probe.voxel, "the config has no voxel size"),
+    skip=needs(lambda context: context.probe.voxel, "the config has no voxel size"),
 )
-def coarse_positions(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
+def coarse_positions(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Positions were rounded to `float32` more coarsely than the voxel size.
 
     At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. The check finds
@@ -178,6 +177,6 @@ def coarse_positions(cloud: Cloud, settings: Settings) -> Iterator[Problem]:
     if cloud.facts.rounding:
         axis, step = cloud.facts.rounding
         yield Problem(
-            f"Positions along {axis} come in steps of {step:g} m; voxels are {settings.probe.voxel:g} m.",
+            f"Positions along {axis} come in steps of {step:g} m; voxels are {context.probe.voxel:g} m.",
             place_of([min(cloud.facts.nodes)], ["pos"]),
         )

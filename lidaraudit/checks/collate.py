@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from lidaraudit.checks.outline import Difference, differences
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings
-from lidaraudit.checks.survey import Cloud, Survey, commonest
-from lidaraudit.checks.wording import keys_in, place_of
+from lidaraudit.checks.survey import ScannedCloud, ScannedDataset
+from lidaraudit.spt.collate import Difference, differences
+from lidaraudit.wording import commonest, keys_in, place_of
 
 _SAME_FAULT = ("missing-key", "label-width", "broken-hierarchy", "bad-edges")
 
 
 @check("dataset", "error", essential=True, advice="Delete the cloud, so that SPT makes it again with today's settings.")
-def collate_mismatch(survey: Survey, settings: Settings) -> Iterator[Problem]:
+def collate_mismatch(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """Clouds cannot be batched together.
 
     They differ in SPT's generation, in the layout of instances, in levels, or in the presence, row shape or kind of
@@ -24,16 +24,16 @@ def collate_mismatch(survey: Survey, settings: Settings) -> Iterator[Problem]:
     Keys are compared among the clouds that share batches, so test clouds need no labels. Layouts and levels
     are compared across all splits.
     """
-    config, clouds = settings.config, survey.clouds
+    config, clouds = context.config, scanned.clouds
     merged = {"val": "train"} if config and config.trainval else {}
-    generation = commonest(cloud.facts.generation for cloud in clouds)[0] if clouds else settings.generation
-    groups: dict[str, list[Cloud]] = defaultdict(list)
+    generation = commonest(cloud.facts.generation for cloud in clouds)[0] if clouds else context.generation
+    groups: dict[str, list[ScannedCloud]] = defaultdict(list)
     for cloud in clouds:
         if not cloud.linked:
             groups[merged.get(cloud.split, cloud.split)].append(cloud)
 
-    def compare(members: list[Cloud]) -> list[tuple[Cloud, Difference]]:
-        found = differences([cloud.facts.outline for cloud in members], partial(settings.loads, generation))
+    def compare(members: list[ScannedCloud]) -> list[tuple[ScannedCloud, Difference]]:
+        found = differences([cloud.facts.key_layout for cloud in members], partial(context.loads, generation))
         return [(members[difference.cloud], difference) for difference in found]
 
     found = [pair for pair in compare([cloud for cloud in clouds if not cloud.linked]) if pair[1].level is None]
@@ -42,7 +42,7 @@ def collate_mismatch(survey: Survey, settings: Settings) -> Iterator[Problem]:
         found += compare([cloud for cloud in members if cloud.path not in odd])
 
     explained = defaultdict(set)
-    for finding in survey.findings:
+    for finding in scanned.findings:
         if finding.check in _SAME_FAULT:
             explained[finding.path].update(keys_in(finding.place) or ["levels"])
     by_path = defaultdict(list)

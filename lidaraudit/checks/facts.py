@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from lidaraudit.formats.crs import Crs
+from lidaraudit.results.findings import Fault
 from lidaraudit.results.replay import Point
 from lidaraudit.results.scan import Footprint
+from lidaraudit.spt.collate import KeyLayout
 
 FEWEST_POINTS = 3  # a plane needs three
 COVER = 16  # cells along each side of a cover
@@ -61,7 +63,7 @@ class GroundFit:
 
 
 @dataclass(frozen=True)
-class Part:
+class SubTile:
     """A sub-tile, or the whole tile when it is not cut. Lengths are in metres."""
 
     name: str
@@ -97,7 +99,7 @@ class TileFacts:
     content: tuple[float, ...] = ()
     """Equal for two files with the same points, in any order or encoding."""
     looks_like_degrees: bool = False
-    parts: tuple[Part, ...] = ()
+    parts: tuple[SubTile, ...] = ()
     """Empty when the tile has too few points, or is in degrees."""
     unmeasured: str = ""
     """Why some checks of its shape could not run."""
@@ -109,37 +111,21 @@ class TileFacts:
 
 
 @dataclass(frozen=True)
-class KeyFault:
-    level: int
-    key: str
-    message: str
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What decides whether a cloud can be batched with others."""
-
-    layout: str
-    keys: dict[int, dict[str, str]]
-    """By level and key, the kind of value and the shape of one row, in words."""
-
-
-@dataclass(frozen=True)
 class CloudFacts:
-    outline: Outline
+    key_layout: KeyLayout
     nodes: dict[int, int]
     edges: dict[int, int | None]
     """From level 1 up. None where there is no edge list."""
-    hierarchy_faults: tuple[KeyFault, ...]
-    edge_faults: tuple[KeyFault, ...]
-    non_finite: tuple[KeyFault, ...]
+    hierarchy_faults: tuple[Fault, ...]
+    edge_faults: tuple[Fault, ...]
+    non_finite: tuple[Fault, ...]
     label_widths: dict[int, int]
     classes: dict[int, int]
     content: tuple[float, ...]
-    rejections: tuple[KeyFault, ...] = ()
+    rejections: tuple[Fault, ...] = ()
     """What SPT's loader raises on. A fault of the whole file has no key."""
-    needs_newer_torch: tuple[KeyFault, ...] = ()
-    constant_colours: tuple[KeyFault, ...] = ()
+    needs_newer_torch: tuple[Fault, ...] = ()
+    constant_colours: tuple[Fault, ...] = ()
     cover: Cover | None = None
     """None when the cloud does not store where it is."""
     density: float | None = None
@@ -155,7 +141,7 @@ class CloudFacts:
 
     @property
     def generation(self) -> int:
-        return int(self.outline.layout[0])
+        return int(self.key_layout.layout[0])
 
 
 Facts = TileFacts | CloudFacts | Unreadable

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.facts import Facts, Unreadable
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings
 from lidaraudit.checks.survey import Scanned
 
 
@@ -15,7 +15,7 @@ from lidaraudit.checks.survey import Scanned
     advice="Unless memory or permission is the cause, copy or export the tile again, or delete the cloud for SPT to "
     "remake.",
 )
-def unreadable_file(file: Scanned[Facts], settings: Settings) -> Iterator[Problem]:
+def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Problem]:
     """A file cannot be read to its end.
 
     A tile is not LAS or LAZ, holds fewer points than its header claims, or fails to decode. A cloud is not HDF5, is

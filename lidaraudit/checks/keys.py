@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from lidaraudit.checks.context import CheckContext, needs
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings, needs
-from lidaraudit.checks.survey import Cloud, Survey
-from lidaraudit.checks.wording import levels_named, place_of
-from lidaraudit.config.keys import Keys, Need
-from lidaraudit.config.training import TrainingConfig
-from lidaraudit.dataset.stages import stages_of
-from lidaraudit.findings import Unknown
+from lidaraudit.checks.survey import ScannedCloud, ScannedDataset
+from lidaraudit.results.findings import Unknown
+from lidaraudit.spt.config.training import TrainingConfig
+from lidaraudit.spt.dataset.files import stages_of
+from lidaraudit.spt.keys import LoadedKeys, MissingKey
+from lidaraudit.wording import levels_named, place_of
 
 _Stored = tuple[tuple[int, frozenset[str]], ...]
 
@@ -23,9 +23,9 @@ _Stored = tuple[tuple[int, frozenset[str]], ...]
     together=True,
     essential=True,
     advice="Delete the cloud so that SPT makes it again, or take the feature out of the config.",
-    skip=needs(lambda settings: settings.config, ""),
+    skip=needs(lambda context: context.config, ""),
 )
-def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknown]:
+def missing_key(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem | Unknown]:
     """A key or a level that the configured chain or model reads is absent, or is not loaded.
 
     The chain reads the keys of `NAGAddKeysTo`, what its edge features are made from, and labels where it samples by
@@ -37,27 +37,32 @@ def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknow
     A key that an earlier step makes is not missing. If that step may be one of your own, and no cloud has the key, the
     verdict is incomplete.
     """
-    config = settings.config
+    config = context.config
     assert config is not None
 
     @cache
-    def unmet(generation: int, split: str, stored: _Stored) -> list[Need]:
-        keys, harmless = Keys(config, generation), settings.options.harmless
-        return [need for stage in _stages(split, survey, config) for need in keys.unmet(stage, dict(stored), harmless)]
+    def unmet(generation: int, split: str, stored: _Stored) -> list[MissingKey]:
+        keys, harmless = LoadedKeys(config, generation), context.settings.harmless
+        return [need for stage in _stages(split, scanned, config) for need in keys.unmet(stage, dict(stored), harmless)]
 
-    if config.model_nano not in (None, config.nano) and any(each.facts.generation == 3 for each in survey.clouds):
+    if config.model_nano not in (None, config.nano) and any(each.facts.generation == 3 for each in scanned.clouds):
         message = f"datamodule.nano is {config.nano} and model.net.nano is {config.model_nano}; SPT 3 needs them equal."
         yield Problem(message, "level 0", "Choose a nano experiment, or none.", path=config.source)
-    anywhere = {(at, key) for cloud in survey.clouds for at, keys in cloud.facts.outline.keys.items() for key in keys}
+    anywhere = {
+        (at, key) for cloud in scanned.clouds for at, keys in cloud.facts.key_layout.keys.items() for key in keys
+    }
     told: set[tuple[str, str]] = set()
-    for cloud in survey.clouds:
+    for cloud in scanned.clouds:
         facts, problems = cloud.facts, []
-        first, last = Keys(config, facts.generation).bottom, 0 if config.partition_stage else config.model_levels or 1
+        first, last = (
+            LoadedKeys(config, facts.generation).bottom,
+            0 if config.partition_stage else config.model_levels or 1,
+        )
         if absent := [level for level in range(first, last + 1) if level not in facts.nodes]:
             message = f"The cloud has no {levels_named(absent)}, but the model reads levels {first} to {last}."
             problems.append(Problem(message, levels_named(absent), path=cloud.path))
         else:
-            stored = tuple((level, frozenset(keys)) for level, keys in facts.outline.keys.items())
+            stored = tuple((level, frozenset(keys)) for level, keys in facts.key_layout.keys.items())
             found = [need for need in unmet(facts.generation, cloud.split, stored) if _has_use(cloud, need)]
             doubts = [n for n in found if n.may_be_added_by and (n.removed_by or (n.level, n.key) not in anywhere)]
             certain = [need for need in found if need not in doubts]
@@ -73,18 +78,18 @@ def missing_key(survey: Survey, settings: Settings) -> Iterator[Problem | Unknow
         told.update((cloud.id, each.message) for each in problems)
 
 
-def _stages(split: str, survey: Survey, config: TrainingConfig) -> list[str]:
+def _stages(split: str, scanned: ScannedDataset, config: TrainingConfig) -> list[str]:
     """A cloud that no chain reads in this run is checked for the chain of its own split."""
-    listed = ["train"] * (survey.dataset.listed and split == "train")
+    listed = ["train"] * (scanned.dataset.listed and split == "train")
     return listed or stages_of(split, config) or [split]
 
 
-def _has_use(cloud: Cloud, need: Need) -> bool:
+def _has_use(cloud: ScannedCloud, need: MissingKey) -> bool:
     """A level with no edges has no edge features either, which is for `edgeless-level` to report."""
     return need.key != "edge_attr" or bool(cloud.facts.edges.get(need.level))
 
 
-def _described(missing: Iterable[Need]) -> tuple[str, str]:
+def _described(missing: Iterable[MissingKey]) -> tuple[str, str]:
     """The keys with their levels and readers, and their place."""
     by_key: dict[str, dict[int, str]] = defaultdict(dict)
     for need in missing:
@@ -96,13 +101,13 @@ def _described(missing: Iterable[Need]) -> tuple[str, str]:
     return "; and ".join(clauses), place_of(sorted({level for levels in by_key.values() for level in levels}), by_key)
 
 
-def _lacks(missing: list[Need], path: Path) -> Iterator[Problem]:
+def _lacks(missing: list[MissingKey], path: Path) -> Iterator[Problem]:
     if missing:
         keys, place = _described(missing)
         yield Problem(f"The cloud lacks {keys}.", place, path=path)
 
 
-def _left_out(missing: list[Need], cause: str, config: Path) -> Problem:
+def _left_out(missing: list[MissingKey], cause: str, config: Path) -> Problem:
     """The fault is the config's, so it is reported once for all the clouds."""
     keys, place = _described(missing)
     if cause.endswith("_load_keys"):
@@ -110,7 +115,7 @@ def _left_out(missing: list[Need], cause: str, config: Path) -> Problem:
     return Problem(f"{cause} removes {keys} later.", place, "Keep the key until it has been read.", path=config)
 
 
-def _doubt(need: Need) -> Unknown:
+def _doubt(need: MissingKey) -> Unknown:
     reason = (
         f"The clouds, as loaded, have no {need.key}, which {need.reader} reads. {need.may_be_added_by} may add it, "
         "but that was not checked."

@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from lidaraudit.checks.registry import SCOPE_TITLES, all_checks
-from lidaraudit.checks.thresholds import Thresholds
+from lidaraudit.settings.thresholds import Thresholds
 
 _INTRODUCTION = """\
 <!-- Made by `python -m lidaraudit.checks.manual > docs/checks.md`. Edit the checks' docstrings, not this page. -->

@@ -1,69 +1,50 @@
 """Measure all that the checks ask about a cloud."""
 
-import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
-from lidaraudit.checks.facts import COVER, CloudFacts, Cover, KeyFault, Outline
+from lidaraudit.checks.context import MeasureSettings
+from lidaraudit.checks.facts import COVER, CloudFacts, Cover
 from lidaraudit.checks.geometry.cells import TooScatteredError
 from lidaraudit.checks.geometry.islands import find_islands
 from lidaraudit.checks.geometry.points import Points
-from lidaraudit.checks.settings import Probe
-from lidaraudit.formats.cloud import Children, Cloud, Histogram, Ragged
-from lidaraudit.formats.faults import edge_faults, hierarchy_faults, loader_faults, wide_unsigned_faults
-
-_KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
-_PER_NODE = re.compile(
-    r"y|obj|node_size|(log_|mean_|std_)?(pos_room|rgb|hsv|lab|density|linearity|planarity|scattering|verticality"
-    r"|normal|length|surface|volume|curvature|elevation|size|intensity)"
+from lidaraudit.formats.cloud import Cloud, Histogram
+from lidaraudit.formats.faults import (
+    edge_faults,
+    hierarchy_faults,
+    loader_faults,
+    non_finite_faults,
+    row_faults,
+    wide_unsigned_faults,
 )
+from lidaraudit.results.findings import Fault
+from lidaraudit.spt.batching import key_layout
+
 _FARTHEST = 1e12  # metres; no place can be told from positions beyond this
 _COVER_POINTS = 20_000
 
 
-def outline(cloud: Cloud) -> Outline:
-    """The description that `outline.differences` compares."""
-    keys = {
-        number: {key: _describe(key, value) for key, value in level.items()} for number, level in cloud.levels.items()
-    }
-    for number, level in keys.items():
-        if not _edge_count(cloud, number):  # an empty array's type says nothing
-            level.pop("edge_index", None)
-    return Outline(cloud.layout.value, keys)
-
-
-def _describe(key: str, value: np.ndarray | Ragged) -> str:
-    if isinstance(value, Histogram):
-        return f"{_KINDS[value.values[1].dtype.kind]} of shape (n, {value.width})"
-    if isinstance(value, Ragged):
-        return "lists of children" if isinstance(value, Children) else "lists of instances"
-    sides = [str(length) for length in value.shape]
-    if sides and key != "pos_offset":
-        sides[-1 if "index" in key else 0] = "n"
-    return f"{_KINDS[value.dtype.kind]} of shape ({', '.join(sides)})"
-
-
-def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
+def measure_cloud(cloud: Cloud, probe: MeasureSettings) -> CloudFacts:
     widths = {number: width for number in cloud.levels if (width := _label_width(cloud, number)) is not None}
     lowest = min(cloud.levels)
     first = 1 if 1 in cloud.levels else lowest
     placed, offset = cloud.is_placed, cloud.offset
     facts = CloudFacts(
-        outline=outline(cloud),
+        key_layout=key_layout(cloud),
         nodes=cloud.counts,
-        edges={number: _edge_count(cloud, number) for number in cloud.levels if number},
-        hierarchy_faults=(*(KeyFault(*astuple(fault)) for fault in hierarchy_faults(cloud)), *row_faults(cloud)),
-        edge_faults=tuple(KeyFault(*astuple(fault)) for fault in edge_faults(cloud)),
+        edges={number: cloud.edge_count(number) for number in cloud.levels if number},
+        hierarchy_faults=(*(hierarchy_faults(cloud)), *row_faults(cloud)),
+        edge_faults=tuple(edge_faults(cloud)),
         non_finite=tuple(non_finite_faults(cloud)),
         label_widths=widths,
         classes=_classes(cloud, max(widths)) if widths else {},
         content=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
-        rejections=tuple(KeyFault(*astuple(fault)) for fault in loader_faults(cloud)),
-        needs_newer_torch=tuple(KeyFault(*astuple(fault)) for fault in wide_unsigned_faults(cloud)),
+        rejections=tuple(loader_faults(cloud)),
+        needs_newer_torch=tuple(wide_unsigned_faults(cloud)),
         constant_colours=tuple(_constant_colours(cloud)),
     )
     if not cloud.counts[lowest] or not cloud.counts[first]:
@@ -90,11 +71,6 @@ def measure_cloud(cloud: Cloud, probe: Probe) -> CloudFacts:
     return replace(facts, islands=islands)
 
 
-def _edge_count(cloud: Cloud, level: int) -> int | None:
-    edges = cloud.array(level, "edge_index")
-    return None if edges is None else edges.size // 2
-
-
 def _label_width(cloud: Cloud, level: int) -> int | None:
     """None where there are no histograms. Level 0 may have one plain label for each point."""
     labels = cloud.levels[level].get("y")
@@ -111,38 +87,11 @@ def _classes(cloud: Cloud, level: int) -> dict[int, int]:
     return {label: int(count) for label, count in enumerate(totals) if 0 < count < np.inf}
 
 
-def row_faults(cloud: Cloud) -> Iterator[KeyFault]:
-    for number, level in cloud.levels.items():
-        for key, value in level.items():
-            rows = len(value) if isinstance(value, Ragged) or value.ndim else 1
-            per_node = _PER_NODE.fullmatch(key) or (key, number) == ("sub", 0)
-            if per_node and rows != cloud.counts[number]:
-                yield KeyFault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
-
-
-def non_finite_faults(cloud: Cloud) -> Iterator[KeyFault]:
-    for number, level in cloud.levels.items():
-        for key, value in level.items():
-            for array in value.values if isinstance(value, Ragged) else (value,):
-                if array.dtype.kind == "f" and not _all_finite(array):
-                    nans, infinities = np.count_nonzero(np.isnan(array)), np.count_nonzero(np.isinf(array))
-                    hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
-                    message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
-                    yield KeyFault(number, key, message)
-
-
-def _constant_colours(cloud: Cloud) -> Iterator[KeyFault]:
+def _constant_colours(cloud: Cloud) -> Iterator[Fault]:
     for level, key in product(cloud.levels, ("rgb", "mean_rgb")):
         colours = cloud.array(level, key)
         if colours is not None and colours.shape[1:] == (3,) and len(colours) and np.equal(*_bounds(colours)).any():
-            yield KeyFault(level, key, f"A channel of {key} has one value throughout; autocontrast needs two.")
-
-
-def _all_finite(array: np.ndarray) -> bool:
-    if array.dtype != np.float16 or not array.size:
-        return bool(np.isfinite(array).all())
-    # numpy is slow on float16. Its NaNs and infinities are the highest bit patterns of each sign.
-    return bool(array.view(np.int16).max() < 0x7C00 and array.view(np.uint16).max() < 0xFC00)
+            yield Fault(level, key, f"A channel of {key} has one value throughout; autocontrast needs two.")
 
 
 def _bounds(pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.checks.facts import COVER, FEWEST_POINTS, Cover, Part, TileFacts
+from lidaraudit.checks.context import MeasureSettings
+from lidaraudit.checks.facts import COVER, FEWEST_POINTS, Cover, SubTile, TileFacts
 from lidaraudit.checks.geometry.cells import MAX_CELLS, Cells, TooScatteredError
 from lidaraudit.checks.geometry.duplicates import count_duplicates
 from lidaraudit.checks.geometry.ground import failed_ground_fit, relief
 from lidaraudit.checks.geometry.islands import find_islands
-from lidaraudit.checks.geometry.points import BLOCK, Points, Store
+from lidaraudit.checks.geometry.points import BLOCK, Points, PointStore
 from lidaraudit.checks.geometry.tiling import cut
-from lidaraudit.checks.settings import Probe
-from lidaraudit.dataset.tiles import subtile_ids
 from lidaraudit.formats.crs import Crs
-from lidaraudit.formats.las import Tile, open_tile
+from lidaraudit.formats.las import LasReader, open_tile
+from lidaraudit.spt.dataset.files import subtile_ids
 
 # Metres. The first is wide enough to hold several points of a sparse tile; the others are for tiles of many kilometres.
 _SURVEY_CELLS = ((10.0, 10.0, 0.5), (30.0, 30.0, 1.0), (200.0, 200.0, 2.0))
@@ -26,9 +26,9 @@ _CHANNELS = {"intensity": ("intensity",), "rgb": ("red", "green", "blue")}
 _DENSITY_OF_DEGREES = 1e6  # a point to each square millimetre, if they were metres
 
 
-def measure_tile(path: Path, probe: Probe) -> TileFacts:
-    with open_tile(path) as tile, Store() as store:
-        tally = _Tally(tile, probe)
+def measure_tile(path: Path, probe: MeasureSettings) -> TileFacts:
+    with open_tile(path) as tile, PointStore() as store:
+        tally = _FieldTotals(tile, probe)
         for chunk in tile.chunks():
             for start in range(0, len(chunk), BLOCK):
                 store.add(tally.add(chunk[start : start + BLOCK]))
@@ -55,7 +55,7 @@ def measure_tile(path: Path, probe: Probe) -> TileFacts:
         return _with_parts(facts, points, probe) if tile.count >= FEWEST_POINTS else facts
 
 
-def points_of(tile: Tile, store: Store) -> Points:
+def points_of(tile: LasReader, store: PointStore) -> Points:
     return Points(store.blocks, tile.header.scales, tile.header.offsets, tile.header.scales * _metres(tile.crs))
 
 
@@ -63,10 +63,10 @@ def in_degrees(crs: Crs, points: Points) -> bool:
     return crs.horizontal.metres is None if crs.horizontal else _looks_like_degrees(points)
 
 
-class _Tally:
+class _FieldTotals:
     """Running totals of the fields that need no second look."""
 
-    def __init__(self, tile: Tile, probe: Probe) -> None:
+    def __init__(self, tile: LasReader, probe: MeasureSettings) -> None:
         names = tile.header.point_format.dtype().names
         self.dimensions = frozenset(name for name, channels in _CHANNELS.items() if channels[0] in names)
         wanted = {"intensity": probe.intensity, "rgb": probe.colour}
@@ -119,7 +119,7 @@ def _metres(crs: Crs) -> np.ndarray:
     return np.array([across, across, (crs.vertical and crs.vertical.metres) or across])
 
 
-def _header_faults(tile: Tile, points: Points, returns: Counter[int]) -> Iterator[str]:
+def _header_faults(tile: LasReader, points: Points, returns: Counter[int]) -> Iterator[str]:
     header = tile.header
     if tile.least_held > tile.count:
         yield f"the header counts {tile.count:,} points, but the file holds at least {tile.least_held:,}"
@@ -151,11 +151,11 @@ def _looks_like_degrees(points: Points) -> bool:
     return bool(height > 20 * max(width, depth) or points.count > _DENSITY_OF_DEGREES * max(width, depth) ** 2)
 
 
-def _with_parts(facts: TileFacts, points: Points, probe: Probe) -> TileFacts:
+def _with_parts(facts: TileFacts, points: Points, probe: MeasureSettings) -> TileFacts:
     origin = next(iter(points))[:, 0].astype(np.int64)
     parts, covered, unmeasured = [], np.zeros((COVER, COVER), bool), ""
     for name, part in zip(subtile_ids("", probe.tiling), cut(points, probe.tiling), strict=True):
-        measured = Part(name.lstrip("_"), part.count)
+        measured = SubTile(name.lstrip("_"), part.count)
         if part.count >= FEWEST_POINTS:
             if probe.ground:
                 # SPT converts no units, and `coordinate-units` only warns, so this crash is sought in the file's own.
@@ -184,7 +184,7 @@ def _survey(points: Points) -> Cells:
     raise TooScatteredError
 
 
-def _with_shape(part: Part, cells: Cells, probe: Probe) -> Part:
+def _with_shape(part: SubTile, cells: Cells, probe: MeasureSettings) -> SubTile:
     counts = np.sort(cells.stacked(cells.grid.shape[2]).counts)
     area = float(cells.grid.metres[:2].prod())
     # A point's neighbours are the others in its column, hence one less.

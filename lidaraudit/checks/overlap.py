@@ -5,32 +5,31 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.facts import ALL_CELLS, COVER, FEWEST_POINTS, CloudFacts, Cover, TileFacts
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings
-from lidaraudit.checks.survey import Scanned, Survey
-from lidaraudit.dataset.files import SPLITS
-from lidaraudit.dataset.layout import UNPRUNED
-from lidaraudit.dataset.tiles import split_id
+from lidaraudit.checks.survey import Scanned, ScannedDataset
+from lidaraudit.spt.dataset.files import SPLITS, split_id
+from lidaraudit.spt.dataset.layout import UNPRUNED
 
 File = Scanned[TileFacts | CloudFacts]
 
 
 @check("dataset", "error", advice="Keep each tile, and the ground that it covers, in one split.")
-def split_overlap(survey: Survey, settings: Settings) -> Iterator[Problem]:
+def split_overlap(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """The same tile, or the same ground, is in two splits.
 
     The scores of the later split then flatter the model. A copy is an error, whatever its name, compression or order
     of points. Sharing more than `overlap_share` of the smaller file's ground is a warning: ground is where a file has
     points, and not its bounding box. A split's folder that is a link to another's is deliberate, and is not reported.
     """
-    tiles = [tile for tile in survey.tiles if tile.facts.points >= FEWEST_POINTS]
+    tiles = [tile for tile in scanned.tiles if tile.facts.points >= FEWEST_POINTS]
     reported: set[tuple[str, str]] = set()
-    for kind in (tiles, survey.clouds):
+    for kind in (tiles, scanned.clouds):
         # Clouds that were made from overlapping tiles would only repeat the finding.
         files = [f for f in kind if not _is_shared(f) and (f.split, split_id(f.id)[0]) not in reported]
         if len({file.split for file in files}) > 1:
-            for file, problem in _overlaps(sorted(files, key=_rank), settings.thresholds.overlap_share):
+            for file, problem in _overlaps(sorted(files, key=_rank), context.thresholds.overlap_share):
                 reported.add((file.split, file.id))
                 yield problem
 

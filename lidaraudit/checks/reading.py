@@ -5,13 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lidaraudit.checks.cache import FactsCache
+from lidaraudit.checks.context import CheckContext, MeasureSettings
 from lidaraudit.checks.facts import Facts, Unreadable
-from lidaraudit.checks.options import CloudHook
-from lidaraudit.checks.settings import Probe, Settings
-from lidaraudit.cluster.files import run_file_tasks
 from lidaraudit.errors import UnreadableError, blaming_the_file
 from lidaraudit.results.scan import Kind
 from lidaraudit.storage import Stamp, changed, stamp
@@ -20,8 +18,17 @@ PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that
 
 
+class CloudHook(NamedTuple):
+    """More work on each cloud that the scan reads, so that no cloud is read twice."""
+
+    function: Callable[[Any], Any]
+    """Runs in the worker on the `Cloud`. It and its result must pickle."""
+    sink: Callable[[Path, Any], None]
+    """Gets that result in the parent, or an `UnreadableError` when the cloud or `function` failed."""
+
+
 @dataclass(frozen=True)
-class Task:
+class ReadTask:
     path: Path
     kind: Kind
 
@@ -36,10 +43,10 @@ class Reading:
 
 
 def read_all(
-    tasks: Sequence[Task], settings: Settings, also: CloudHook | None
-) -> Generator[tuple[Task, Reading], None, None]:
+    tasks: Sequence[ReadTask], context: CheckContext, also: CloudHook | None
+) -> Generator[tuple[ReadTask, Reading], None, None]:
     """In any order. A failure is never cached, as it may be the machine's and not the file's."""
-    cache = FactsCache(settings.probe) if settings.options.cache else None
+    cache = FactsCache(context.probe) if context.settings.cache else None
     sizes = {}
     for task in tasks:
         now = stamp(task.path)
@@ -47,12 +54,10 @@ def read_all(
             yield task, Reading(facts, cached=True)
         else:
             sizes[task] = now[0] if now else 0
-    results = run_file_tasks(
-        partial(read, settings.probe, also.function if also else None),
+    results = context.executor.map_files(
+        partial(read, context.probe, also.function if also else None),
         sorted(sizes, key=lambda task: -sizes[task]),  # so that no worker is left with a large file at the end
         lambda task: task.path,
-        settings.options.cluster,
-        workers=settings.options.workers,
         timeout=lambda task: PATIENCE + sizes[task] / SLOWEST_READ,
     )
     with closing(results):
@@ -64,7 +69,7 @@ def read_all(
             yield task, result
 
 
-def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading:
+def read(probe: MeasureSettings, hook: Callable[[Any], Any] | None, task: ReadTask) -> Reading:
     """Runs in a worker, which imports only the libraries that its kind of file needs."""
     before, extra = stamp(task.path), None
     facts: Facts
@@ -85,6 +90,6 @@ def read(probe: Probe, hook: Callable[[Any], Any] | None, task: Task) -> Reading
                 extra = hook(cloud) if hook else None
         except UnreadableError as error:
             extra = error
-    if changed(task.path, before):
+    if changed(stamp(task.path), before):
         raise UnreadableError("it changed while it was being read")
     return Reading(facts, before, extra)

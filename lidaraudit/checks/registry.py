@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from lidaraudit.checks.settings import Settings
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding, Severity, Unknown
-from lidaraudit.spelling import did_you_mean
+from lidaraudit.results.findings import Finding, Severity, Unknown
+from lidaraudit.wording import did_you_mean
 
 Scope = Literal["file", "tile", "cloud", "dataset"]
 SCOPE_TITLES: dict[Scope, str] = {
@@ -44,8 +44,8 @@ class Check:
     advice: str
     function: Callable[..., Iterable[Problem | Unknown]]
     together: bool
-    """Whether `function` judges the whole `Survey` at once, rather than one `Scanned` file. It gets `Settings` too."""
-    skip: Callable[[Settings], str]
+    """Whether `function` judges the whole `ScannedDataset` at once, rather than one `Scanned` file."""
+    skip: Callable[[CheckContext], str]
     """Given the scan's settings, why it cannot run, or an empty string."""
     essential: bool
     """Whether every command that judges a run makes this check, on every cloud of that run."""
@@ -70,7 +70,7 @@ def check(
     advice: str,
     together: bool = False,
     essential: bool = False,
-    skip: Callable[[Settings], str] = lambda settings: "",
+    skip: Callable[[CheckContext], str] = lambda context: "",
 ) -> Callable[[Function], Function]:
     """Register a check under its function's name, with hyphens for underscores."""
 

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from lidaraudit.checks.context import USUAL_VOXEL, CheckContext
 from lidaraudit.checks.facts import CloudFacts, Facts, TileFacts
-from lidaraudit.checks.settings import USUAL_RADIUS, USUAL_VOXEL, Settings
-from lidaraudit.checks.survey import Scanned, Survey
-from lidaraudit.dataset.files import SPLITS
+from lidaraudit.checks.survey import Scanned, ScannedDataset
 from lidaraudit.results.scan import FileSummary, Kind, SplitSummary
-from lidaraudit.spelling import counted
+from lidaraudit.settings.options import USUAL_RADIUS
+from lidaraudit.spt.dataset.files import SPLITS
+from lidaraudit.wording import counted
 
 
 def summarise_file(file: Scanned[Facts], kind: Kind) -> FileSummary:
@@ -21,7 +22,7 @@ def summarise_file(file: Scanned[Facts], kind: Kind) -> FileSummary:
         units = facts.crs.horizontal.name if facts.crs.horizontal else None
         return FileSummary(file.path, file.split, kind, facts.points, *shared, units=units, crs=facts.crs.name)
     points = facts.nodes[min(facts.nodes)]
-    return FileSummary(file.path, file.split, kind, points, *shared, facts.nodes, layout=facts.outline.layout)
+    return FileSummary(file.path, file.split, kind, points, *shared, facts.nodes, layout=facts.key_layout.layout)
 
 
 def summarise_splits(files: Sequence[FileSummary]) -> Iterator[SplitSummary]:
@@ -45,9 +46,9 @@ def summarise_splits(files: Sequence[FileSummary]) -> Iterator[SplitSummary]:
             )
 
 
-def left_out(survey: Survey, settings: Settings, ran: set[str]) -> Iterator[str]:
+def left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> Iterator[str]:
     """What the checks that ran had to assume, or could not look at."""
-    config = settings.config
+    config = context.config
     if not config and ran & {"isolated-island", "isolated-superpoints"}:
         yield f"With no config, islands were sought for a crop radius of {USUAL_RADIUS:g} m."
     if not config and "coarse-positions" in ran:
@@ -55,22 +56,22 @@ def left_out(survey: Survey, settings: Settings, ran: set[str]) -> Iterator[str]
     if "value-range" in ran and not (config and config.max_intensity):
         yield "value-range did not check intensity, which needs max_intensity in the config."
     if "mostly-void" in ran and not (config and config.num_classes):
-        yield f"With no num_classes, the label map's highest id, {settings.num_classes}, was taken to be void."
-    if "ground-fit" in ran and settings.step("GroundElevation").get("verticality_threshold"):
+        yield f"With no num_classes, the label map's highest id, {context.num_classes}, was taken to be void."
+    if "ground-fit" in ran and context.step("GroundElevation").get("verticality_threshold"):
         yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."
 
     unmeasured = defaultdict(list)
-    files: list[Scanned[TileFacts | CloudFacts]] = [*survey.tiles, *survey.clouds]
+    files: list[Scanned[TileFacts | CloudFacts]] = [*scanned.tiles, *scanned.clouds]
     for file in files:
         if file.facts.unmeasured and not file.linked:
             unmeasured[file.facts.unmeasured].append(file.path)
     for reason, paths in unmeasured.items():
         yield f"The shape of {counted(len(paths), 'file')}, such as {paths[0]}, was not checked: {reason}."
-    if flat := [cloud.path for cloud in survey.clouds if max(cloud.facts.nodes) == 0 and not cloud.linked]:
+    if flat := [cloud.path for cloud in scanned.clouds if max(cloud.facts.nodes) == 0 and not cloud.linked]:
         yield (
             f"There is no hierarchy to check or replay in {counted(len(flat), 'cloud')} of one level, such as "
             f"{flat[0]}. EZ-SP's partition stage writes those."
         )
-    splits = {cloud.split for cloud in survey.clouds if not cloud.linked}
-    if "split-overlap" in ran and len(splits) > 1 and (lost := sum(not cloud.facts.cover for cloud in survey.clouds)):
+    splits = {cloud.split for cloud in scanned.clouds if not cloud.linked}
+    if "split-overlap" in ran and len(splits) > 1 and (lost := sum(not cloud.facts.cover for cloud in scanned.clouds)):
         yield f"split-overlap sought only copies of {counted(lost, 'cloud')} with no pos_offset."

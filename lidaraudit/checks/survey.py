@@ -1,17 +1,14 @@
 """What the checks are given: one measured file, or all of them."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from lidaraudit.checks.facts import CloudFacts, TileFacts
-from lidaraudit.dataset.files import Dataset
-from lidaraudit.findings import Finding
+from lidaraudit.results.findings import Finding
+from lidaraudit.spt.dataset.files import Dataset
 
 FactsT = TypeVar("FactsT", covariant=True)
-Value = TypeVar("Value", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -24,20 +21,15 @@ class Scanned(Generic[FactsT]):
     """It is another split's cloud, seen through a link or the user's list. Its own faults are reported there."""
 
 
-Tile = Scanned[TileFacts]
-Cloud = Scanned[CloudFacts]
+ScannedTile = Scanned[TileFacts]
+ScannedCloud = Scanned[CloudFacts]
 
 
 @dataclass(frozen=True)
-class Survey:
+class ScannedDataset:
     dataset: Dataset
-    tiles: list[Tile]
-    clouds: list[Cloud]
+    tiles: list[ScannedTile]
+    clouds: list[ScannedCloud]
     """Like `tiles`, those that could be read."""
     findings: list[Finding]
     """Those made so far, so that one fault need not be reported twice."""
-
-
-def commonest(values: Iterable[Value]) -> tuple[Value, int]:
-    """The majority's value and its count. In a tie, the one that comes first."""
-    return Counter(values).most_common(1)[0]

@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lidaraudit.checks.facts import FEWEST_POINTS, Part
+from lidaraudit.checks.context import CheckContext, needs, positive
+from lidaraudit.checks.facts import FEWEST_POINTS, SubTile
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings, needs, positive
-from lidaraudit.checks.survey import Tile
+from lidaraudit.checks.survey import ScannedTile
 from lidaraudit.checks.wording import island_problem, others, within
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 _POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
 
-NEEDS_CROP = needs(lambda settings: settings.probe.crop, "the training chain has no radius crop")
-_NEEDS_PLANE = needs(lambda settings: settings.probe.ground, "the config fits no RANSAC ground plane")
+NEEDS_CROP = needs(lambda context: context.probe.crop, "the training chain has no radius crop")
+_NEEDS_PLANE = needs(lambda context: context.probe.ground, "the config fits no RANSAC ground plane")
 
 
 @check(
@@ -23,7 +23,7 @@ _NEEDS_PLANE = needs(lambda settings: settings.probe.ground, "the config fits no
     advice="Delete these points if they are noise. `lidaraudit risk` gives the chance of a crash after preprocessing.",
     skip=NEEDS_CROP,
 )
-def isolated_island(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def isolated_island(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A small group of points lies farther than the crop radius from the rest.
 
     These are birds, returns from a lake, or far strays. A crop that is centred on one holds a node or two and no edge,
@@ -32,8 +32,8 @@ def isolated_island(tile: Tile, settings: Settings) -> Iterator[Problem]:
     Without a config, the radius is 50 m.
     """
     found = [part.islands for part in tile.facts.parts if part.islands]
-    if found and settings.probe.crop:
-        yield island_problem(found, settings.probe.crop, "point")
+    if found and context.probe.crop:
+        yield island_problem(found, context.probe.crop, "point")
 
 
 @check(
@@ -42,7 +42,7 @@ def isolated_island(tile: Tile, settings: Settings) -> Iterator[Problem]:
     advice="Delete the noise below the ground, or merge a tile that is too small into a neighbour.",
     skip=_NEEDS_PLANE,
 )
-def ground_fit(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def ground_fit(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The RANSAC `GroundElevation` would have fewer than 3 ground candidates.
 
     It raises `ValueError` on CPU and fits a wrong plane without a word on CUDA. One deep noise point is enough.
@@ -51,7 +51,7 @@ def ground_fit(tile: Tile, settings: Settings) -> Iterator[Problem]:
     in feet are taken as they are, as SPT takes them. In SPT 3, `scale <= 0` skips the fit; SPT 2 makes it anyway. A
     config that fits both generations is taken as SPT 3's.
     """
-    failed, ground = [(p, p.failed_fit) for p in tile.facts.parts if p.failed_fit], settings.probe.ground
+    failed, ground = [(p, p.failed_fit) for p in tile.facts.parts if p.failed_fit], context.probe.ground
     if failed and ground:
         part, fit = failed[0]
         low = f" within {ground.threshold:g} m of the lowest point" if math.isfinite(ground.threshold) else ""
@@ -69,7 +69,7 @@ def ground_fit(tile: Tile, settings: Settings) -> Iterator[Problem]:
     advice="Use smaller tiles, or GroundElevation's `knn` or `mlp` model (SPT 2.2 and later).",
     skip=_NEEDS_PLANE,
 )
-def uneven_ground(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def uneven_ground(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The terrain is far from the single plane that the config assumes.
 
     Elevation is measured from that plane, so hills are predicted as buildings. The terrain is taken as the lowest
@@ -77,7 +77,7 @@ def uneven_ground(tile: Tile, settings: Settings) -> Iterator[Problem]:
     plane, less the highest and the lowest twentieth, span more than `ground_deviation` metres. An even slope is a
     plane.
     """
-    most = settings.thresholds.ground_deviation
+    most = context.thresholds.ground_deviation
     if uneven := [part for part in tile.facts.parts if part.relief > most and not part.failed_fit]:
         part = max(uneven, key=lambda part: part.relief)
         yield Problem(
@@ -92,11 +92,11 @@ def uneven_ground(tile: Tile, settings: Settings) -> Iterator[Problem]:
     "warning",
     advice="Merge it into a neighbour, or raise knn_r and graph_gap. If it has no CRS, check that it is not in feet.",
     skip=needs(
-        lambda settings: settings.step("KNN") or settings.step("RadiusHorizontalGraph"),
+        lambda context: context.step("KNN") or context.step("RadiusHorizontalGraph"),
         "pre_transform has no neighbour search",
     ),
 )
-def sparse_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def sparse_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The points are too far apart for `knn_r` and `graph_gap`, or too few at that spacing.
 
     Preprocessing stops with `torch.cat(): expected a non-empty list of Tensors` when no two superpoints of a level
@@ -108,18 +108,18 @@ def sparse_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
       points and 1 point per square metre, or 28,000 points and 0.3. This is an estimate, fitted to runs of SPT on
       cuts of two aerial tiles with those settings.
     """
-    found = [(p, why) for p in tile.facts.parts if p.area and (why := too_thin(p, settings) or _too_few(p, settings))]
+    found = [(p, why) for p in tile.facts.parts if p.area and (why := too_thin(p, context) or _too_few(p, context))]
     if found:
         part, message = min(found, key=lambda entry: entry[0].local_density)
         yield Problem(f"{message}{others(len(found) - 1)}", within(part))
 
 
-def too_thin(part: Part, settings: Settings) -> str:
+def too_thin(part: SubTile, context: CheckContext) -> str:
     """A sentence, when the spacing is too wide whatever the size of the tile."""
-    knn, floors = settings.step("KNN"), [(0.0, "")]
+    knn, floors = context.step("KNN"), [(0.0, "")]
     if (k := positive(knn.get("k"))) and (radius := positive(knn.get("r_max"))):
         floors.append((k / math.pi / radius / radius, f"{k:g} neighbours within knn_r={radius:g}"))
-    if gap := positive(settings.step("RadiusHorizontalGraph").get("gap")):
+    if gap := positive(context.step("RadiusHorizontalGraph").get("gap")):
         floors.append((1 / gap / gap, f"a spacing within graph_gap={gap:g}"))
     floor, reason = max(floors)
     if part.local_density >= floor:
@@ -127,9 +127,9 @@ def too_thin(part: Part, settings: Settings) -> str:
     return f"There are {part.local_density:.2g} points per square metre; it takes {floor:.2g} to have {reason}."
 
 
-def _too_few(part: Part, settings: Settings) -> str:
-    cutoffs = _per_level(settings.step("CutPursuitPartition").get("cutoff"))
-    gaps, share = _per_level(settings.step("RadiusHorizontalGraph").get("gap")), settings.thresholds.sparse_share
+def _too_few(part: SubTile, context: CheckContext) -> str:
+    cutoffs = _per_level(context.step("CutPursuitPartition").get("cutoff"))
+    gaps, share = _per_level(context.step("RadiusHorizontalGraph").get("gap")), context.thresholds.sparse_share
     if not cutoffs or not gaps or not part.local_density or part.failed_fit:
         return ""
     # SPT compares the squared distance between two superpoints with a plain one, so only a few close pairs qualify.

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 
+from lidaraudit.checks.context import CheckContext, needs
 from lidaraudit.checks.facts import FEWEST_POINTS, TileFacts
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings, needs
-from lidaraudit.checks.survey import Survey, Tile
+from lidaraudit.checks.survey import ScannedDataset, ScannedTile
 from lidaraudit.checks.terrain import too_thin
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few surveys in metres are so thin
 _FEWEST_FOR_SPACING = 1000
 
 
 @check("tile", "warning", advice="Write the header again, for example with `lasinfo -repair`.")
-def header_mismatch(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def header_mismatch(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The header's bounds or counts disagree with the points.
 
     Tools that trust the header cut and index the tile wrongly, and readers never see points beyond its count. Bounds
@@ -27,7 +27,7 @@ def header_mismatch(tile: Tile, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "warning", advice="Compress the tile again with a recent tool.")
-def old_compression(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def old_compression(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A LAZ tile is compressed point by point, as LASzip did before 2.0.
 
     laspy's usual decoder, lazrs, raises on it. A reader that asks for the `laszip` backend can read it.
@@ -37,7 +37,7 @@ def old_compression(tile: Tile, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "error", advice="Take the tile out of the dataset's list, or merge it into a neighbour.")
-def empty_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def empty_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A tile has fewer than 3 points.
 
     Preprocessing stops with `min_samples may not be larger than number of samples`.
@@ -50,16 +50,16 @@ def empty_tile(tile: Tile, settings: Settings) -> Iterator[Problem]:
     "tile",
     "error",
     advice="Remove the far points that stretch the tile, or cut it with `lidaraudit retile` and turn tiling off.",
-    skip=needs(lambda settings: settings.probe.tiling.xy or settings.probe.tiling.pc, "the config has no tiling"),
+    skip=needs(lambda context: context.probe.tiling.xy or context.probe.tiling.pc, "the config has no tiling"),
 )
-def empty_subtile(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def empty_subtile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A cell of the configured `xy_tiling` or `pc_tiling` has fewer than 3 points.
 
     Preprocessing stops with `cannot reshape tensor of 0 elements`. `xy_tiling` cuts the bounding box into an even
     grid, so one far point or an L-shaped tile leaves cells empty. As in SPT, a point exactly at the largest X or Y is
     in no cell. A tile may be cut into at most 10,000 pieces.
     """
-    parts, tiling = tile.facts.parts, settings.probe.tiling
+    parts, tiling = tile.facts.parts, context.probe.tiling
     if empty := [index for index, part in enumerate(parts) if part.points < FEWEST_POINTS]:
         place = parts[empty[0]].name
         if tiling.xy and tile.facts.cover:
@@ -75,15 +75,15 @@ def empty_subtile(tile: Tile, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "warning", together=True, advice="`lidaraudit retile` cuts up large tiles and rejects small ones.")
-def tile_size(survey: Survey, settings: Settings) -> Iterator[Problem]:
+def tile_size(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """Tiles or sub-tiles have fewer points than `min_points`, or more than `max_points`.
 
     Small tiles give levels of one node, and large ones run out of GPU memory. The default range got one dataset of
     2.5 billion points through 800 epochs. It is a rule of thumb, so there is one finding for the whole dataset, filed
     under the tile that is farthest out.
     """
-    least, most = settings.thresholds.min_points, settings.thresholds.max_points
-    sizes = [(p.points, p.name, tile) for tile in survey.tiles for p in tile.facts.parts if p.points >= FEWEST_POINTS]
+    least, most = context.thresholds.min_points, context.thresholds.max_points
+    sizes = [(p.points, p.name, tile) for tile in scanned.tiles for p in tile.facts.parts if p.points >= FEWEST_POINTS]
     small, large = [size for size in sizes if size[0] < least], [size for size in sizes if size[0] > most]
     if small or large:
         points, name, tile = max(small + large, key=lambda size: max(least / size[0], size[0] / max(most, 1)))
@@ -97,7 +97,7 @@ def tile_size(survey: Survey, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "error", advice="Reproject the tile to a CRS in metres, heights included.")
-def coordinate_units(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def coordinate_units(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The coordinates are not in metres.
 
     SPT takes them as they are, so every radius in the config is wrong. A CRS in degrees is an error, and one in feet,
@@ -115,17 +115,17 @@ def coordinate_units(tile: Tile, settings: Settings) -> Iterator[Problem]:
         yield Problem(f"{named} has the unit {crs.horizontal.name}; SPT needs metres.", "CRS", severity="warning")
     elif crs.vertical and crs.vertical.metres != 1:
         yield Problem(f"{named} has heights in {crs.vertical.name}; SPT needs metres.", "CRS", severity="warning")
-    elif not crs.horizontal and (guess := _guess(facts, settings)):
+    elif not crs.horizontal and (guess := _guess(facts, context)):
         advice = "Check the units, and reproject the tile or record its CRS."
         yield Problem(f"There is no CRS, and {guess}; SPT needs metres.", advice=advice, severity="warning")
 
 
-def _guess(facts: TileFacts, settings: Settings) -> str:
+def _guess(facts: TileFacts, context: CheckContext) -> str:
     if facts.looks_like_degrees:
         return "the whole tile is less than one unit across, which suggests degrees"
     densest = max(facts.parts, key=lambda part: part.local_density, default=None)
     # A tile that is too thin gets `sparse-tile`, which has the same evidence and mentions feet itself.
-    if not densest or facts.points < _FEWEST_FOR_SPACING or too_thin(densest, settings):
+    if not densest or facts.points < _FEWEST_FOR_SPACING or too_thin(densest, context):
         return ""
     if 0 < densest.local_density < _DENSITY_OF_FEET:
         return f"the points are {1 / math.sqrt(densest.local_density):.1f} units apart, which suggests feet"

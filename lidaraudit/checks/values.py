@@ -2,27 +2,27 @@
 
 from collections.abc import Iterator
 
+from lidaraudit.checks.context import CheckContext, needs
 from lidaraudit.checks.facts import FEWEST_POINTS
 from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.settings import Settings, needs
-from lidaraudit.checks.survey import Survey, Tile, commonest
-from lidaraudit.spelling import counted
+from lidaraudit.checks.survey import ScannedDataset, ScannedTile
+from lidaraudit.wording import commonest, counted
 
 _DIMENSION_NAMES = {"rgb": "colour", "intensity": "intensity"}
 
 
-def _needs_label_map(settings: Settings) -> str:
-    return "" if settings.label_map else "it needs --label-map, or ID2TRAINID in the config"
+def _needs_label_map(context: CheckContext) -> str:
+    return "" if context.label_map else "it needs --label-map, or ID2TRAINID in the config"
 
 
 @check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_needs_label_map)
-def unmapped_label(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A class code lies beyond the label map.
 
     The map is `--label-map`, or `ID2TRAINID` in the config. Looking the code up raises `IndexError`, or makes the
     label void without a word.
     """
-    length = len(settings.label_map or ())
+    length = len(context.label_map or ())
     beyond = [f"{code} ({counted(count, 'point')})" for code, count in tile.facts.classes.items() if code >= length]
     if beyond and tile.facts.points >= FEWEST_POINTS:
         codes = f"{'codes' if len(beyond) > 1 else 'code'} {', '.join(beyond[:8])}{', ...' * (len(beyond) > 8)}"
@@ -30,17 +30,17 @@ def unmapped_label(tile: Tile, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_needs_label_map)
-def mostly_void(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `void_share` of a training or validation tile's points map to void.
 
     There is nothing to learn, and a batch with no labelled point has a NaN loss. Void is any id from `num_classes` up,
     or below 0. Without a config, it is the highest id of the label map.
     """
-    facts, most = tile.facts, settings.thresholds.void_share
+    facts, most = tile.facts, context.thresholds.void_share
     if tile.split == "test" or facts.points < FEWEST_POINTS:
         return
-    mapped = sum(count for code, count in facts.classes.items() if code < len(settings.label_map or ()))
-    void = (mapped - sum(settings.train_ids(facts.classes).values())) / facts.points
+    mapped = sum(count for code, count in facts.classes.items() if code < len(context.label_map or ()))
+    void = (mapped - sum(context.train_ids(facts.classes).values())) / facts.points
     if void > most:
         yield Problem(f"{void:.1%} of the points map to void; the limit is {most:.1%}.", "classification")
 
@@ -49,16 +49,16 @@ def mostly_void(tile: Tile, settings: Settings) -> Iterator[Problem]:
     "tile",
     "error",
     advice="Export the tile with that dimension, or take the feature out of the config.",
-    skip=needs(lambda settings: settings.config, ""),
+    skip=needs(lambda context: context.config, ""),
 )
-def missing_dimension(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A tile lacks colour or intensity that the config's features are read from.
 
     Training stops with `mat1 and mat2 shapes cannot be multiplied`. `rgb`, `hsv` and `lab` need colour, and the other
     point features, apart from `intensity`, are computed. A dimension that has one value throughout is a warning.
     """
     facts = tile.facts
-    for dimension, reason in settings.stored_features.items() if facts.points >= FEWEST_POINTS else ():
+    for dimension, reason in context.stored_features.items() if facts.points >= FEWEST_POINTS else ():
         name = _DIMENSION_NAMES[dimension]
         if dimension not in facts.dimensions:
             yield Problem(f"Point format {facts.point_format} has no {name}, but {reason}.", dimension)
@@ -72,24 +72,24 @@ def missing_dimension(tile: Tile, settings: Settings) -> Iterator[Problem]:
     together=True,
     advice="Scale all tiles to one range, in the files or in the dataset's reader.",
     skip=needs(
-        lambda settings: settings.probe.colour or (settings.config and settings.config.max_intensity),
+        lambda context: context.probe.colour or (context.config and context.config.max_intensity),
         "the config has no max_intensity and uses no colour",
     ),
 )
-def value_range(survey: Survey, settings: Settings) -> Iterator[Problem]:
+def value_range(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """Intensity goes far beyond `max_intensity`, or tiles mix 8-bit and 16-bit colour.
 
     Either way a feature saturates. Intensity is far beyond when more than `saturated_share` of a tile's points exceed
     `intensity_factor` times `max_intensity`. Colour is 8-bit when no value passes 255, and the tiles in the minority
     get the finding. Colour is not read when the config uses none.
     """
-    tiles = [tile for tile in survey.tiles if tile.facts.points >= FEWEST_POINTS]
+    tiles = [tile for tile in scanned.tiles if tile.facts.points >= FEWEST_POINTS]
     for tile in tiles:
         share = tile.facts.saturated / tile.facts.points
-        if share > settings.thresholds.saturated_share and settings.config:
+        if share > context.thresholds.saturated_share and context.config:
             yield Problem(
                 f"Intensity reaches {tile.facts.ranges['intensity'][1]:,}, and {share:.1%} of the points are above "
-                f"{settings.probe.intensity_limit:,.0f}; max_intensity is {settings.config.max_intensity:,g}.",
+                f"{context.probe.intensity_limit:,.0f}; max_intensity is {context.config.max_intensity:,g}.",
                 "intensity",
                 path=tile.path,
             )
@@ -103,13 +103,13 @@ def value_range(survey: Survey, settings: Settings) -> Iterator[Problem]:
 
 
 @check("tile", "warning", advice="Remove the copies, and check that no strip was merged in twice.")
-def duplicate_points(tile: Tile, settings: Settings) -> Iterator[Problem]:
+def duplicate_points(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `duplicate_share` of the points repeat another's position.
 
     Coinciding points give NaN features, and can crash the partition. Every point is hashed. A tile whose hashes put it
     anywhere near the limit is then counted exactly.
     """
-    facts, most = tile.facts, settings.thresholds.duplicate_share
+    facts, most = tile.facts, context.thresholds.duplicate_share
     if facts.points >= FEWEST_POINTS and facts.duplicates and facts.duplicates > most * facts.points:
         share = facts.duplicates / facts.points
         yield Problem(f"{facts.duplicates:,} points ({share:.1%}) repeat another's position; the limit is {most:.1%}.")

@@ -1,36 +1,19 @@
 """Phrases that several checks share."""
 
-from collections.abc import Iterable
-
-from lidaraudit.checks.facts import Islands, Part
+from lidaraudit.checks.context import CropShape
+from lidaraudit.checks.facts import Islands, SubTile
 from lidaraudit.checks.registry import Problem
-from lidaraudit.checks.settings import Crop
 from lidaraudit.results.replay import Point
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 
 def at(point: Point) -> str:
     return "at {:.2f}, {:.2f}, {:.2f}".format(*point)
 
 
-def within(part: Part, point: Point | None = None) -> str:
+def within(part: SubTile, point: Point | None = None) -> str:
     """A place in a tile: the sub-tile, where there is one, and the coordinates."""
     return " ".join(filter(None, (part.name, point and at(point))))
-
-
-def levels_named(levels: Iterable[int]) -> str:
-    names = [str(level) for level in levels]
-    return f"level{'s' * (len(names) > 1)} {'/'.join(names)}"
-
-
-def place_of(levels: Iterable[int], keys: Iterable[str]) -> str:
-    """A place in a cloud."""
-    return ", ".join((levels_named(levels), *keys))
-
-
-def keys_in(place: str) -> list[str]:
-    """The keys that `place_of` was given."""
-    return place.split(", ")[1:]
 
 
 def others(count: int) -> str:
@@ -38,7 +21,7 @@ def others(count: int) -> str:
     return f" The same holds for {counted(count, 'more sub-tile')}." if count else ""
 
 
-def island_problem(found: list[Islands], crop: Crop, noun: str) -> Problem:
+def island_problem(found: list[Islands], crop: CropShape, noun: str) -> Problem:
     groups, size = sum(islands.groups for islands in found), sum(islands.size for islands in found)
     largest = sorted((island for islands in found for island in islands.largest), key=lambda island: -island.size)
     places = "; ".join(f"{island.size:,} {at(island.place)}" for island in largest[:3])

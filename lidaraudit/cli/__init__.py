@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from lidaraudit import __version__
-from lidaraudit.cli import checks, fix, gate, guard, replay, reproduce, retile, risk, scan
+from lidaraudit.cli.commands import COMMANDS
 from lidaraudit.cli.interrupts import clean_interrupts
 from lidaraudit.cli.output import complain, write
 from lidaraudit.errors import AuditError
@@ -17,17 +17,7 @@ from lidaraudit.results.audit import Status
 
 
 @click.group(
-    commands=[
-        scan.scan,
-        replay.replay,
-        reproduce.reproduce,
-        risk.risk,
-        gate.gate,
-        guard.guard,
-        fix.fix,
-        retile.retile,
-        checks.checks,
-    ],
+    commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit status: 0 passed; 1 findings or failed batches; 2 incomplete, or an error; 130 interrupted.",
     invoke_without_command=True,

@@ -1,13 +1,16 @@
-"""Writing to the two streams, whatever is at their other end."""
+"""Writes reports, errors and progress to the two streams, whatever is at their other end."""
 
 import os
 import shutil
 import sys
+import time
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 from lidaraudit.errors import AuditError, is_out_of_memory
+from lidaraudit.progress import Progress
 from lidaraudit.report.words import inert, printable
 from lidaraudit.results.audit import Audit
 
@@ -15,6 +18,8 @@ if TYPE_CHECKING:
     from lidaraudit.report.text import Terminal
 
 MAX_WIDTH = 120
+
+LOG_SECONDS = 15.0
 
 
 def write(text: str, stream: TextIO | None) -> None:
@@ -56,3 +61,40 @@ def complain(error: BaseException, command: str = "") -> Audit:
             traceback.print_exception(error)
     write(inert(f"lidaraudit: {printable(message)}\n"), sys.stderr)
     return Audit(command, error=message)
+
+
+class LogProgress:
+    def __init__(self) -> None:
+        self._stages: set[str] = set()
+        self._shown = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage not in self._stages or now - self._shown >= LOG_SECONDS:
+            self._stages.add(stage)
+            self._shown = now
+            write(f"{stage}: {done:,} of {total:,}\n", sys.stderr)
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    if not is_terminal(sys.stderr):
+        yield LogProgress()
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.completed:,} of {task.total:,}"),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        tasks: dict[str, progress.TaskID] = {}
+
+        def advance(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done, total=total)
+
+        yield advance

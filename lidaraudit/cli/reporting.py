@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from lidaraudit.cli.interrupts import clean_interrupts
-from lidaraudit.cli.output import complain, terminal, write
-from lidaraudit.cli.progress import show_progress
+from lidaraudit.cli.output import complain, show_progress, terminal, write
 from lidaraudit.errors import AuditError
 from lidaraudit.results.audit import Audit, Status, Verdict
 

@@ -8,6 +8,8 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from lidaraudit.results.findings import Fault
+
 Generation = Literal[2, 3]
 
 
@@ -88,14 +90,6 @@ Level = dict[str, np.ndarray | Ragged]
 
 
 @dataclass(frozen=True)
-class Fault:
-    level: int
-    key: str
-    """Empty for a fault of the whole file."""
-    message: str
-
-
-@dataclass(frozen=True)
 class Cloud:
     layout: Layout
     levels: dict[int, Level]
@@ -136,6 +130,11 @@ class Cloud:
 
     def pos(self, level: int) -> np.ndarray:
         return np.asarray(self.levels[level]["pos"])
+
+    def edge_count(self, level: int) -> int | None:
+        """None when the level has no edge list at all."""
+        edges = self.array(level, "edge_index")
+        return None if edges is None else edges.size // 2
 
     def children(self, level: int) -> Children | None:
         value = self.levels[level].get("sub")

@@ -1,10 +1,17 @@
 """Ways in which a readable cloud contradicts itself. Each looks only at the keys that were loaded."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
-from lidaraudit.formats.cloud import Cloud, Fault, Ragged
+from lidaraudit.formats.cloud import Cloud, Ragged
+from lidaraudit.results.findings import Fault
+
+_PER_NODE = re.compile(
+    r"y|obj|node_size|(log_|mean_|std_)?(pos_room|rgb|hsv|lab|density|linearity|planarity|scattering|verticality"
+    r"|normal|length|surface|volume|curvature|elevation|size|intensity)"
+)
 
 
 def loader_faults(cloud: Cloud) -> Iterator[Fault]:
@@ -93,3 +100,30 @@ def _out_of_range(indices: np.ndarray, count: int) -> str:
         return ""
     low, high = int(indices.min()), int(indices.max())
     return "" if low >= 0 and high < count else f"runs from {low:,} to {high:,}; it must stay within 0 to {count - 1:,}"
+
+
+def row_faults(cloud: Cloud) -> Iterator[Fault]:
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            rows = len(value) if isinstance(value, Ragged) or value.ndim else 1
+            per_node = _PER_NODE.fullmatch(key) or (key, number) == ("sub", 0)
+            if per_node and rows != cloud.counts[number]:
+                yield Fault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
+
+
+def non_finite_faults(cloud: Cloud) -> Iterator[Fault]:
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            for array in value.values if isinstance(value, Ragged) else (value,):
+                if array.dtype.kind == "f" and not _all_finite(array):
+                    nans, infinities = np.count_nonzero(np.isnan(array)), np.count_nonzero(np.isinf(array))
+                    hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
+                    message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
+                    yield Fault(number, key, message)
+
+
+def _all_finite(array: np.ndarray) -> bool:
+    if array.dtype != np.float16 or not array.size:
+        return bool(np.isfinite(array).all())
+    # numpy is slow on float16. Its NaNs and infinities are the highest bit patterns of each sign.
+    return bool(array.view(np.int16).max() < 0x7C00 and array.view(np.uint16).max() < 0xFC00)

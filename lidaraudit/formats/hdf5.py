@@ -4,7 +4,6 @@ import io
 import math
 import re
 import stat
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +11,14 @@ import h5py
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.cloud import Children, Cloud, Fault, Histogram, Instances, Layout, Level, Ragged
+from lidaraudit.formats.cloud import Children, Cloud, Histogram, Instances, Layout, Level, Ragged
+from lidaraudit.formats.source import KeyFilter, every_key
+from lidaraudit.results.findings import Fault
 
 MAX_LEVELS = 16  # stock configs have 3 or 4
 MAX_CLASSES = 4096  # bounds a dense histogram; the widest public label sets have a few hundred
 MAX_COMPRESSION = 1100  # deflate cannot do better, so a larger claim is a false one
 
-KeyFilter = Callable[[int, str], bool]
-"""Whether to load a key, given its level and name."""
 
 _CHILDREN = {Layout.SPT_2_0: ("points",), Layout.SPT_2_1: ("points",), Layout.SPT_3: ("value_0",)}
 _INSTANCES = {
@@ -31,7 +30,7 @@ _CONTAINERS = ("_csr_", "_cluster_", "_obj_", "_instance_data_")
 _BOOKKEEPING = ("_not_indexable_", "_slice_dict", "_inc_dict", "_num_graphs")
 
 
-def read_cloud(path: Path, wanted: KeyFilter = lambda level, key: True) -> Cloud:
+def read_cloud(path: Path, wanted: KeyFilter = every_key) -> Cloud:
     """Read the wanted keys of a cloud. Raises `UnreadableError` when it is damaged or in no known layout."""
     try:
         status = path.stat()

@@ -46,7 +46,7 @@ def _decoding() -> Iterator[None]:
 
 
 @contextmanager
-def open_tile(path: Path) -> Iterator["Tile"]:
+def open_tile(path: Path) -> Iterator["LasReader"]:
     """Open a tile. Opening and reading raise `UnreadableError`."""
     with _decoding():
         if not stat.S_ISREG(path.stat().st_mode):
@@ -54,11 +54,11 @@ def open_tile(path: Path) -> Iterator["Tile"]:
         file = path.open("rb")
     with file:
         with _decoding():
-            tile = Tile(file)
+            tile = LasReader(file)
         yield tile
 
 
-class Tile:
+class LasReader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._size = os.fstat(file.fileno()).st_size

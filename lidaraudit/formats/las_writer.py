@@ -5,7 +5,7 @@ laspy would parse each record and write it anew, which loses whatever it does no
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +16,7 @@ import lazrs
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
+from lidaraudit.formats.cloud import Cloud
 
 _VLR = struct.Struct("<H16sHH32s")
 _EVLR = struct.Struct("<H16sHQ32s")
@@ -23,6 +24,9 @@ _LASZIP = b"laszip encoded", 22204
 _LAX = b"LAStools", 30
 _HEADER_BYTES = 235  # in LAS 1.3, the first to have waveforms
 _COPY_BYTES = 32 << 20
+
+_FINEST_SCALE = 0.001
+_STEPS = 2e9  # that a LAS coordinate can count
 
 
 def _describes_order(owner: bytes, number: int) -> bool:
@@ -143,7 +147,7 @@ class PieceWriter:
 
     def finish(self) -> None:
         if self.template.packing:
-            self._pack()
+            self._compress_spool()
         with self.path.open("r+b") as file, self.template.source.open("rb") as source:
             moved = {}
             for start, length in self.template.records:
@@ -154,7 +158,7 @@ class PieceWriter:
             file.seek(0)
             file.write(self._preamble(moved))
 
-    def _pack(self) -> None:
+    def _compress_spool(self) -> None:
         size = self.template.header.point_format.size
         with self._spool.open("rb") as spool, self.path.open("xb") as file:
             try:
@@ -176,3 +180,30 @@ class PieceWriter:
             starts = list(moved.values()) if header.number_of_evlrs else []
             struct.pack_into("<QI16Q", new, 235, min(starts, default=0), len(starts), self.count, *returns)
         return new
+
+
+def write_crop(parts: Sequence[Cloud], offsets: Sequence[np.ndarray], sources: Sequence[int], path: Path) -> None:
+    """Each part's lowest level in world coordinates, with its training class and, as its source, its cloud."""
+    lowest = [min(part.levels) for part in parts]
+    world = np.concatenate([part.pos(at) + offset for part, at, offset in zip(parts, lowest, offsets, strict=True)])
+    placed = np.isfinite(world).all(1)
+    header = laspy.LasHeader(version="1.4", point_format=6)
+    if placed.any():
+        header.offsets = np.floor(world[placed].min(0))
+        header.scales = np.maximum((world[placed].max(0) - header.offsets) / _STEPS, _FINEST_SCALE)
+    points = laspy.LasData(header)
+    points.xyz = world[placed]
+    points.point_source_id = np.repeat(sources, [part.counts[at] for part, at in zip(parts, lowest, strict=True)])[
+        placed
+    ]
+    points.classification = np.concatenate([_classes(part, at) for part, at in zip(parts, lowest, strict=True)])[placed]
+    image = io.BytesIO()  # the compressor hides why a write failed
+    points.write(image, do_compress=True)
+    path.write_bytes(image.getbuffer())
+
+
+def _classes(cloud: Cloud, level: int) -> np.ndarray:
+    labels = cloud.array(level, "y")
+    if labels is None or labels.ndim != 2 or len(labels) != cloud.counts[level]:
+        return np.zeros(cloud.counts[level], np.uint8)
+    return labels.argmax(1).clip(max=255).astype(np.uint8)

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.findings import Finding
+from lidaraudit.parallel.workers import run_tasks
 from lidaraudit.progress import Progress
 from lidaraudit.repair.files import can_share_within, copy_file, keep_attributes, share
 from lidaraudit.repair.output import require_room
 from lidaraudit.repair.rewrite import Rewrite, rewrite
-from lidaraudit.repair.tree import FileCopy, Tree
+from lidaraudit.repair.tree import CopyPlan, FileCopy
+from lidaraudit.results.findings import Finding
 from lidaraudit.results.repair import Pruned
-from lidaraudit.workers import run_tasks
 
 
 def write_copy(
-    tree: Tree,
+    tree: CopyPlan,
     removed: Mapping[Path, np.ndarray],
     top: int | None,
     *,

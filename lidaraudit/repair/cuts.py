@@ -8,9 +8,9 @@ import numpy as np
 
 from lidaraudit.checks.geometry.cells import Cells
 from lidaraudit.checks.geometry.islands import island_cells
-from lidaraudit.checks.geometry.points import Block, Points
-from lidaraudit.checks.thresholds import Thresholds
+from lidaraudit.checks.geometry.points import PointBlock, Points
 from lidaraudit.results.repair import Rejection
+from lidaraudit.settings.thresholds import Thresholds
 
 _SAMPLE = 50_000  # positions that a cut is chosen from; it is then checked against them all
 _STRAYS = 0.02  # the share of points at each end that does not count towards a side's length
@@ -83,7 +83,7 @@ class Fork:
 
 
 @dataclass
-class Plan:
+class CutPlan:
     """The leaves of the tree are numbers in `counts` and `rejections`. All islands share one."""
 
     limits: Limits
@@ -103,7 +103,7 @@ class Plan:
             return self._sieve(points, self.limits.island_share, self._tile)
         if points.count <= _JOINED and len(points.blocks) > 1:
             # Copied one by one, since each block may hold a large part of the temporary file mapped.
-            points = replace(points, blocks=[Block.of(np.concatenate([xyz.copy() for xyz in points], axis=1))])
+            points = replace(points, blocks=[PointBlock.of(np.concatenate([xyz.copy() for xyz in points], axis=1))])
         cut = _choose_cut(points, self.limits)
         near, far = points.split(cut.test(), 2)
         return Fork(cut.test(), self._divide(near), self._divide(far))
@@ -146,7 +146,7 @@ def _without_points(cells: Cells) -> Cells:
     """The same cells over a box alone, so that the plan does not keep every position in memory."""
     points = cells.grid.points
     corners = np.stack([points.low, points.high], axis=1)
-    return replace(cells, grid=replace(cells.grid, points=replace(points, blocks=[Block.of(corners)])))
+    return replace(cells, grid=replace(cells.grid, points=replace(points, blocks=[PointBlock.of(corners)])))
 
 
 def _choose_cut(points: Points, limits: Limits) -> Cut:

@@ -40,7 +40,7 @@ def copy_file(source: Path, target: Path, out: Path) -> None:
         keep_attributes(source, target)
     except OSError as error:
         raise AuditError(f"Cannot write {out}: {error.strerror or error}, while copying {source}.") from error
-    if changed(source, before):
+    if changed(stamp(source), before):
         raise AuditError(f"{source} changed while it was being copied. Run fix again.")
 
 

@@ -7,20 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.config.training import TrainingConfig
-from lidaraudit.dataset.files import Dataset
 from lidaraudit.errors import AuditError
-from lidaraudit.progress import Progress
-from lidaraudit.repair.choose import Choice, choose_pruning
+from lidaraudit.repair.choose import Pruning, choose_pruning
 from lidaraudit.repair.search import DIFFUSE
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.stage import prepare_stages
-from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.repair.variants import Variants
+from lidaraudit.replay.inputs import RunInputs
+from lidaraudit.replay.prepare import prepare_run
 from lidaraudit.results.repair import Exclusion
 from lidaraudit.results.risk import Chance, RiskResult
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.risk.options import RiskOptions
-from lidaraudit.risk.variants import Variants
+from lidaraudit.spt.dataset.files import Dataset
 
 
 @dataclass(frozen=True)
@@ -35,43 +31,32 @@ class Repairs:
     """In the training clouds, before pruning."""
 
 
-def plan_repairs(
-    dataset: Dataset,
-    config: TrainingConfig,
-    options: ReplayOptions,
-    risk: RiskOptions,
-    drop_level: int | None,
-    store: SkeletonStore,
-    progress: Progress,
-) -> Repairs:
+def plan_repairs(inputs: RunInputs) -> Repairs:
+    config, settings, progress, drop_level = inputs.config, inputs.settings, inputs.progress, inputs.settings.drop_level
     if drop_level and config.model_levels and drop_level <= config.model_levels:
         raise AuditError(
             f"--drop-level {drop_level} would remove a level that the model uses: {config.source} goes up to level "
             f"{config.model_levels}."
         )
-    epochs, top = options.epochs_of(config), drop_level and drop_level - 1
-    stages = prepare_stages(store, config, options, progress)
-    if "train" not in stages.by_split:
-        causes = [f"{finding.path}: {finding.message}" for finding in stages.findings[:1]]
+    epochs, top = inputs.epochs, drop_level and drop_level - 1
+    run = prepare_run(inputs)
+    if "train" not in run.by_split:
+        causes = [f"{finding.path}: {finding.message}" for finding in run.notes.findings[:1]]
         raise AuditError(" ".join(["There is nothing to fix: no training cloud is usable.", *causes]))
-    skeletons, variants = stages.by_split["train"].engine.skeletons, Variants(store, stages)
+    skeletons, variants = run.by_split["train"].engine.skeletons, Variants(run)
     if top and top >= skeletons.top:
         raise AuditError(f"--drop-level {drop_level} would remove nothing: the clouds end at level {skeletons.top}.")
-    measure = partial(forecast, epochs=epochs, options=risk, progress=progress, last_batches=stages.other_last_batches)
-    before = start = _whole(measure(stages, mapped=not top))
+    measure = partial(
+        forecast, epochs=epochs, settings=settings, progress=progress, last_batches=run.other_last_batches
+    )
+    before = start = _whole(measure(run, mapped=not top))
     if top:
         start = _whole(measure(variants.up_to_level(top)))
-    choice = choose_pruning(variants, start, risk, progress, top)
-    after = _whole(measure(choice.stages)) if choice.removed else start
-    after = replace(
-        after,
-        findings=before.findings,
-        not_checked=before.not_checked,
-        effort=risk.effort,
-        unrun_chains=tuple(stages.unknowns),
-    )
+    choice = choose_pruning(variants, start, settings, progress, top)
+    after = _whole(measure(choice.run)) if choice.removed else start
+    after = replace(after, findings=before.findings, not_checked=before.not_checked, unrun_chains=before.unrun_chains)
     voxels = sum(summary.nodes[0] for summary in skeletons.summaries)
-    return Repairs(choice.removed, top, before, after, tuple(_exclusions(dataset, after, choice)), voxels)
+    return Repairs(choice.removed, top, before, after, tuple(_exclusions(inputs.dataset, after, choice)), voxels)
 
 
 def _whole(result: RiskResult) -> RiskResult:
@@ -81,7 +66,7 @@ def _whole(result: RiskResult) -> RiskResult:
     return result
 
 
-def _exclusions(dataset: Dataset, after: RiskResult, choice: Choice) -> Iterator[Exclusion]:
+def _exclusions(dataset: Dataset, after: RiskResult, choice: Pruning) -> Iterator[Exclusion]:
     """The worst clouds, until those that are left would be within the limit."""
     ids = {cloud.path: cloud.id for cloud in dataset.clouds}
     rate = after.per_epoch.estimate or after.per_run.estimate

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lidaraudit.dataset.files import Dataset
-from lidaraudit.dataset.layout import absolute
 from lidaraudit.errors import AuditError
+from lidaraudit.spt.dataset.files import Dataset
+from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.storage import require_unused
 
 

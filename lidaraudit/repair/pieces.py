@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit.checks.geometry.cells import TooScatteredError
-from lidaraudit.checks.geometry.points import Store
+from lidaraudit.checks.geometry.points import PointStore
 from lidaraudit.checks.measure_tile import in_degrees, points_of
 from lidaraudit.errors import AuditError, UnreadableError
-from lidaraudit.formats.las import Tile, open_tile
+from lidaraudit.formats.las import LasReader, open_tile
 from lidaraudit.formats.las_writer import PieceWriter, Template
-from lidaraudit.repair.cuts import Fork, Limits, Plan, route
+from lidaraudit.repair.cuts import CutPlan, Fork, Limits, route
 from lidaraudit.results.repair import Rejection
 from lidaraudit.storage import changed, stamp
 
@@ -22,7 +22,7 @@ _BATCH_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Task:
+class CutTask:
     source: Path
     folder: Path
     """Its own. The pieces are written there as 0, 1, 2..."""
@@ -38,7 +38,7 @@ class Pieces:
     """Why its islands could not be looked for."""
 
 
-def cut_tile(limits: Limits, out: Path, task: Task) -> Pieces:
+def cut_tile(limits: Limits, out: Path, task: CutTask) -> Pieces:
     """`out` is only named in errors. A tile that needs no cut is copied as it is."""
     before = stamp(task.source)
     with open_tile(task.source) as tile:
@@ -61,23 +61,23 @@ def cut_tile(limits: Limits, out: Path, task: Task) -> Pieces:
             shutil.copyfile(task.source, task.folder / "0")
     except OSError as error:
         raise AuditError(f"Cannot write {out}: {error.strerror or error}.") from error
-    if changed(task.source, before):
+    if changed(stamp(task.source), before):
         raise UnreadableError("it changed while it was being read")
     return Pieces(tuple(plan.counts), tuple(plan.rejections), max(tile.least_held - tile.count, 0), unsearched)
 
 
-def _plan(tile: Tile, limits: Limits) -> tuple[Plan, Fork | int, str]:
-    with Store() as store:
+def _plan(tile: LasReader, limits: Limits) -> tuple[CutPlan, Fork | int, str]:
+    with PointStore() as store:
         for _, xyz in _batches(tile):
             store.add(xyz)
         points, unsearched = points_of(tile, store), ""
         if limits.island_radius is not None and tile.count and in_degrees(tile.crs, points):
             limits, unsearched = replace(limits, island_radius=None), "its coordinates are in degrees"
-        plan = Plan(limits)
+        plan = CutPlan(limits)
         return plan, plan.grow(points), unsearched
 
 
-def _deal(task: Task, plan: Plan, tree: Fork) -> None:
+def _deal(task: CutTask, plan: CutPlan, tree: Fork) -> None:
     with open_tile(task.source) as tile:
         template = Template.of(task.source, tile.header)
         writers = [PieceWriter(template, task.folder / str(leaf)) for leaf in range(len(plan.counts))]
@@ -90,7 +90,7 @@ def _deal(task: Task, plan: Plan, tree: Fork) -> None:
         raise UnreadableError("it changed while it was being read")
 
 
-def _batches(tile: Tile) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _batches(tile: LasReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Records and their (3, n) positions, in runs long enough to be worth a write to each piece."""
     dtype, waiting, read = tile.header.point_format.dtype(), [], 0
     for chunk in tile.chunks():

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from lidaraudit.dataset.files import Dataset
-from lidaraudit.dataset.layout import absolute, tile_place
 from lidaraudit.errors import UnreadableError
-from lidaraudit.findings import Finding
+from lidaraudit.parallel.workers import DEFAULT_TIMEOUT, run_tasks
 from lidaraudit.progress import Progress
 from lidaraudit.repair.cuts import Limits
 from lidaraudit.repair.output import common_folder
-from lidaraudit.repair.pieces import Pieces, Task, cut_tile
+from lidaraudit.repair.pieces import CutTask, Pieces, cut_tile
+from lidaraudit.results.findings import Finding
 from lidaraudit.results.repair import Piece, Rejection
+from lidaraudit.spt.dataset.files import Dataset
+from lidaraudit.spt.dataset.layout import absolute, tile_place
 from lidaraudit.storage import stamp
-from lidaraudit.workers import DEFAULT_TIMEOUT, run_tasks
 
 REJECTED = Path("rejected")
 _SIDECARS = (".prj", ".wdp")  # a CRS and waveforms, which readers find by the tile's name
@@ -42,7 +42,7 @@ class Retiling:
     def run(self, dataset: Dataset, paths: Sequence[Path], workers: int | None, progress: Progress) -> None:
         work = self.draft / ".work"
         work.mkdir()
-        tasks = [Task(tile.path, work / str(number)) for number, tile in enumerate(dataset.tiles)]
+        tasks = [CutTask(tile.path, work / str(number)) for number, tile in enumerate(dataset.tiles)]
         results = self._cut(tasks, workers, progress)
         base = common_folder(paths)
         # Tiles that stay whole have the first claim on their names.
@@ -55,7 +55,9 @@ class Retiling:
         shutil.rmtree(work)
         self.pieces.sort(key=lambda piece: (piece.source, piece.path))
 
-    def _cut(self, tasks: list[Task], workers: int | None, progress: Progress) -> dict[Task, Pieces | UnreadableError]:
+    def _cut(
+        self, tasks: list[CutTask], workers: int | None, progress: Progress
+    ) -> dict[CutTask, Pieces | UnreadableError]:
         sizes = {task: sum(stamp(task.source)[:1]) for task in tasks}
         running = run_tasks(
             partial(cut_tile, self.limits, self.out),
@@ -71,7 +73,7 @@ class Retiling:
                 progress("Cutting tiles", len(results), len(tasks))
         return results
 
-    def _place(self, task: Task, folder: Path, result: Pieces) -> None:
+    def _place(self, task: CutTask, folder: Path, result: Pieces) -> None:
         source = task.source
         for leaf, stem in enumerate(_stems(source.stem, result.rejections)):
             self._add(source, task.folder / str(leaf), folder / stem, result.counts[leaf], result.rejections[leaf])
@@ -82,7 +84,7 @@ class Retiling:
             advice = "Repair the header, then run retile again."
             self.findings.append(Finding("header-mismatch", "error", source, message, advice=advice))
 
-    def _set_aside(self, task: Task, folder: Path, error: UnreadableError) -> None:
+    def _set_aside(self, task: CutTask, folder: Path, error: UnreadableError) -> None:
         source, advice = task.source, "It is not in the output. Fetch it again."
         if source.is_file() and os.access(source, os.R_OK):
             copy = shutil.copyfile(source, task.folder.with_suffix(".damaged"))

@@ -9,17 +9,17 @@ import numpy as np
 
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.cloud import Cloud
-from lidaraudit.formats.pack import Pack, PackWriter, open_pack
-from lidaraudit.formats.skeleton import Flaw, Skeleton, read_bones, skeleton_of
 from lidaraudit.progress import quiet
 from lidaraudit.repair.prune import ancestors, drop_levels, prune
-from lidaraudit.replay.engine import Engine
-from lidaraudit.replay.stage import Stage, Stages, skeletons_of
-from lidaraudit.replay.store import key_of, needs_of
+from lidaraudit.replay.prepare import PreparedRun, PreparedSplit, skeletons_of
 from lidaraudit.risk.bound import NEGLIGIBLE, survey
 from lidaraudit.risk.centres import dangerous_centres
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.given import run_batches
+from lidaraudit.risk.fixed_centres import run_batches
+from lidaraudit.skeleton.archive import ArchiveWriter, SkeletonArchive, open_archive
+from lidaraudit.skeleton.build import Flaw, Skeleton, read_skeleton_keys, skeleton_of
+from lidaraudit.skeleton.cache import key_of
+from lidaraudit.skeleton.engine import Engine
 
 DIFFUSE = "its failures do not come from a few isolated superpoints"
 
@@ -35,32 +35,32 @@ class UnsavedError(Exception):
     """Pruning does not help this cloud. The message says why."""
 
 
-def packed(skeletons: Mapping[str, Skeleton], base: Pack | None = None) -> Pack:
+def packed(skeletons: Mapping[str, Skeleton], base: SkeletonArchive | None = None) -> SkeletonArchive:
     """Its files are gone by the time it is returned, and it stays mapped."""
     try:
         with tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True) as folder:
-            writer = PackWriter(Path(folder))
+            writer = ArchiveWriter(Path(folder))
             if base:
                 writer.start_from(base)
             for key, skeleton in skeletons.items():
                 writer.add(key, skeleton)
             writer.finish()
-            pack = open_pack(Path(folder))
+            archive = open_archive(Path(folder))
     except OSError as error:
         raise AuditError(f"Cannot write temporary skeletons: {error.strerror}. Set TMPDIR elsewhere.") from error
-    if pack is None:
+    if archive is None:
         raise AuditError(f"The skeletons under {folder} were removed while they were being written.")
-    return pack
+    return archive
 
 
-class Search:
+class PruningSearch:
     """A choice is an array of level-1 nodes to remove. `loss` is the most share of the voxels that it may take."""
 
-    def __init__(self, stages: Stages, path: Path, effort: float, loss: float) -> None:
-        self._train, self._path, self._effort, self._loss = stages.by_split["train"], path, effort, loss
-        self._needs = needs_of(stages.config)
+    def __init__(self, run: PreparedRun, path: Path, effort: float, loss: float) -> None:
+        self._train, self._path, self._effort, self._loss = run.by_split["train"], path, effort, loss
+        self._source, self._needs = run.inputs.cache.sources[path], run.inputs.cache.needs
         try:
-            self._cloud = drop_levels(read_bones(path, self._needs), self._train.engine.skeletons.top)
+            self._cloud = drop_levels(read_skeleton_keys(self._source, self._needs), self._train.engine.skeletons.top)
         except UnreadableError as error:
             raise UnsavedError(f"it could not be read again: {error}") from error
         voxels = self._cloud.children(1)
@@ -70,7 +70,7 @@ class Search:
 
     def best(self, danger: float) -> tuple[np.ndarray, Skeleton]:
         """Prune the centres whose crop fails alone with at least that chance."""
-        if not self._train.engine.chain.setting.rules.skips_unchanged_levels:
+        if not self._train.engine.chain.traits.rules.loses_links:
             removed = self._without_danger(danger, copies=1)
         else:
             # With other clouds in its batch, a crop that covers its own does no harm.
@@ -127,25 +127,25 @@ class Search:
 
     def _measure(self, cloud: Cloud, copies: int) -> np.ndarray:
         """For each level-1 node, the chance of failing that a crop has when centred on it, or on its ancestor."""
-        stage = self._alone(cloud)
-        cells = survey(stage, NEGLIGIBLE, self._effort / 2, quiet).cells
-        centres = dangerous_centres(stage, 0, cells, _MAPPING_WORK * self._effort, copies)
+        prepared = self._alone(cloud)
+        cells = survey(prepared, NEGLIGIBLE, self._effort / 2, quiet).cells
+        centres = dangerous_centres(prepared, 0, cells, _MAPPING_WORK * self._effort, copies)
         level = centres[0].level if centres else 1
         chances = np.zeros(cloud.counts[level])
         chances[[centre.node for centre in centres]] = [centre.chance for centre in centres]
         return chances[ancestors(cloud, level)]
 
     def _failures_alone(self, removed: np.ndarray) -> float:
-        stage = self._alone(prune(self._cloud, removed))
-        tries = int(np.clip(_TRYING_WORK * self._effort / Costs(stage).typical(1), 100, _MOST_TRIES))
-        random = np.random.default_rng(stage.schedule.seed)
-        return len(run_batches(stage.engine, random, np.zeros((tries, 1), np.int64), None)) / tries
+        prepared = self._alone(prune(self._cloud, removed))
+        tries = int(np.clip(_TRYING_WORK * self._effort / Costs(prepared).typical(1), 100, _MOST_TRIES))
+        random = np.random.default_rng(prepared.schedule.seed)
+        return len(run_batches(prepared.engine, random, np.zeros((tries, 1), np.int64), None)) / tries
 
-    def _alone(self, cloud: Cloud) -> Stage:
-        engine, paths = self._train.engine, (self._path,)
-        skeletons = skeletons_of(paths, packed({key_of(self._path): self._skeleton(cloud)}), engine.skeletons.device)
+    def _alone(self, cloud: Cloud) -> PreparedSplit:
+        engine, sources = self._train.engine, (self._source,)
+        skeletons = skeletons_of(sources, packed({key_of(self._path): self._skeleton(cloud)}), engine.skeletons.device)
         schedule = replace(self._train.schedule, sizes=(1,), processes=1, batching="sequential", drop_last=False)
-        return Stage("train", paths, Engine(engine.chain, skeletons, engine.budget), schedule)
+        return PreparedSplit(sources, schedule, Engine(engine.chain, skeletons, engine.budget))
 
     def _skeleton(self, cloud: Cloud) -> Skeleton:
         skeleton = skeleton_of(cloud, self._needs)

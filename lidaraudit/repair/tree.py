@@ -12,13 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lidaraudit.dataset.files import SPLITS, Dataset
-from lidaraudit.dataset.layout import UNPRUNED, absolute, cloud_place
-from lidaraudit.dataset.walk import CLOUD_SUFFIXES, TILE_SUFFIXES, is_case
 from lidaraudit.errors import AuditError
-from lidaraudit.findings import Finding, Severity
 from lidaraudit.repair.output import common_folder
-from lidaraudit.spelling import joined
+from lidaraudit.results.findings import Finding, Severity
+from lidaraudit.spt.dataset.files import SPLITS, Dataset
+from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, UNPRUNED, absolute, cloud_place, is_case
+from lidaraudit.wording import joined
 
 RECORD = "fix.json"
 _REWRITTEN_BY_SPT = ("pre_transform.pt", "pre_filter.pt")
@@ -37,7 +36,7 @@ class FileCopy:
 
 
 @dataclass
-class Tree:
+class CopyPlan:
     """The keys are paths below the output folder."""
 
     home: Path = Path()
@@ -62,7 +61,7 @@ def is_dataset_tree(dataset: Dataset) -> bool:
     return any(inside)
 
 
-def plan_tree(dataset: Dataset, paths: Sequence[Path], pruned: Collection[Path]) -> Tree:
+def plan_tree(dataset: Dataset, paths: Sequence[Path], pruned: Collection[Path]) -> CopyPlan:
     """A dataset tree is copied whole, however little of it `paths` name."""
     try:
         planner = _Planner(pruned)
@@ -82,7 +81,7 @@ class _Planner:
     """
 
     def __init__(self, pruned: Collection[Path]) -> None:
-        self.tree = Tree()
+        self.tree = CopyPlan()
         self._pruned = {absolute(path): path for path in pruned}
         self._holds_pruned = {folder for path in self._pruned for folder in (path, *path.parents)}
         self._copies: dict[Path, Path] = {}  # by real path

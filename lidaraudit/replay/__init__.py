@@ -1,1 +1,1 @@
-"""Epochs, runs, cases and risk."""
+"""Replays a run's epochs, counts the batches that fail, and saves them as cases."""

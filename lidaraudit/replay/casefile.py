@@ -5,20 +5,31 @@ import hashlib
 import json
 import os
 import shutil
-import stat
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from lidaraudit.dataset.walk import MAX_CASE_BYTES
+from lidaraudit import __version__
 from lidaraudit.errors import AuditError
+from lidaraudit.formats.source import CloudSource, StoredCloud
 from lidaraudit.results.replay import Case, Centre, Failure, StepCounts
-from lidaraudit.storage import draft_beside
+from lidaraudit.spt.dataset.layout import MAX_CASE_BYTES
+from lidaraudit.storage import draft_beside, regular_size
 
 FORMAT = 1
 CASE_FILE, CONFIG_FILE = "case.json", "config.yaml"
+
+
+@dataclass(frozen=True)
+class CaseContent:
+    """What one batch runner adds to a case folder."""
+
+    source: str
+    """The runner, as `case.json` names it: "replay" or "spt"."""
+    keys: Mapping[str, Any]
+    write_files: Callable[[Path], None] = lambda folder: None
 
 
 @dataclass(frozen=True)
@@ -34,26 +45,19 @@ class SavedCase:
 
     def changed(self) -> list[Path]:
         """The clouds that are no longer those that were saved."""
-        return [path for path, saved in zip(self.files, self.checksums, strict=True) if checksum(path) != saved]
+        return [
+            path for path, saved in zip(self.files, self.checksums, strict=True) if checksum(StoredCloud(path)) != saved
+        ]
 
 
-def _regular_size(path: Path) -> int:
-    """Reading a pipe or a device might never end."""
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise AuditError(f"Cannot read {path}: it is not a regular file.")
-    return status.st_size
-
-
-def checksum(path: Path) -> str:
+def checksum(source: CloudSource) -> str:
     digest = hashlib.sha256()
     try:
-        _regular_size(path)
-        with path.open("rb") as file:
+        with source.open() as file:
             while chunk := file.read(1 << 20):
                 digest.update(chunk)
     except OSError as error:
-        raise AuditError(f"Cannot read {path}: {error.strerror}.") from error
+        raise AuditError(f"Cannot read {source.path}: {error.strerror}.") from error
     return digest.hexdigest()
 
 
@@ -79,24 +83,25 @@ def describe(case: Case, source: str, checksums: Sequence[str]) -> dict[str, Any
 class CaseFolders:
     """Adds cases to a folder that may hold earlier ones, or be shared with another run."""
 
-    def __init__(self, out: Path, config_text: str, context: Mapping[str, Any]) -> None:
-        """`context` goes into each `case.json` and does not make a case different: versions and the command."""
-        self._out, self._config_text, self._context = out, config_text, context
+    def __init__(self, out: Path, config_text: str, versions: Mapping[str, str], command: Sequence[str]) -> None:
+        """The versions and the command go into each `case.json`, and do not make a case different."""
+        self._out, self._config_text = out, config_text
+        self._context = {"versions": {"lidaraudit": __version__, **versions}, "command": command}
         self._copies: dict[str, Path] = {}
         self._checksums: dict[Path, str] = {}
 
-    def save(self, case: Case, source: str, extra: Mapping[str, Any], fill: Callable[[Path], None]) -> Case:
-        """`fill` adds its own files to the folder. A case that is already there is not written twice."""
-        self._checksums |= {path: checksum(path) for path in case.clouds if path not in self._checksums}
-        data = describe(case, source, [self._checksums[path] for path in case.clouds]) | dict(extra)
+    def save(self, case: Case, sources: Sequence[CloudSource], content: CaseContent) -> Case:
+        """The case with its folder. A case that is already there is not written twice."""
+        self._checksums |= {each.path: checksum(each) for each in sources if each.path not in self._checksums}
+        data = describe(case, content.source, [self._checksums[path] for path in case.clouds]) | dict(content.keys)
         if earlier := self._twin(json.loads(json.dumps(data))):
             return replace(case, folder=earlier)
         with draft_beside(self._out / "case") as draft:
             (draft / "clouds").mkdir(parents=True)
-            for path, cloud in zip(case.clouds, data["clouds"], strict=True):
-                self._store(path, cloud["sha256"], draft / cloud["file"])
+            for source, cloud in zip(sources, data["clouds"], strict=True):
+                self._store(source, cloud["sha256"], draft / cloud["file"])
             (draft / CONFIG_FILE).write_text(self._config_text, encoding="utf-8")
-            fill(draft)
+            content.write_files(draft)
             lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in {**self._context, **data}.items())
             (draft / CASE_FILE).write_text("{\n" + ",\n".join(lines) + "\n}\n")
             folder = self._name(draft)
@@ -117,12 +122,13 @@ class CaseFolders:
                 continue
         return None
 
-    def _store(self, source: Path, digest: str, target: Path) -> None:
+    def _store(self, source: CloudSource, digest: str, target: Path) -> None:
         # Links go to our own copies alone: one to the user's file would change with it.
         try:
             os.link(self._copies[digest], target)
         except (KeyError, OSError):
-            shutil.copyfile(source, target)
+            with source.open() as old, target.open("wb") as new:
+                shutil.copyfileobj(old, new)
             self._copies[digest] = target
 
     def _name(self, draft: Path) -> Path:
@@ -142,7 +148,7 @@ def open_case(path: Path) -> SavedCase:
     folder = path.parent if path.name == CASE_FILE else path
     file = folder / CASE_FILE
     try:
-        if _regular_size(file) > MAX_CASE_BYTES:
+        if regular_size(file) > MAX_CASE_BYTES:
             raise AuditError(f"{file} is larger than the limit of {MAX_CASE_BYTES >> 20} MiB.")
         data = json.loads(file.read_bytes())
         if data["format"] != FORMAT:

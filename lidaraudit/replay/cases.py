@@ -1,31 +1,36 @@
-"""Run a failed batch again on its own, and save it as a case."""
+"""Explains one failed batch: its counts after each step, and the files that show it in its case folder."""
 
-import platform
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
+from laspy import LaspyException
 
-from lidaraudit import __version__
-from lidaraudit.chain.batches import Batches, Trials
-from lidaraudit.chain.crops import RadiusCrop
-from lidaraudit.chain.edges import edge_counts
-from lidaraudit.chain.plan import Chain
-from lidaraudit.chain.trace import selecting_steps
-from lidaraudit.errors import AuditError
-from lidaraudit.replay.casefile import CaseFolders
+from lidaraudit.errors import UnreadableError, device_fault
+from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.hdf5 import write_cloud
+from lidaraudit.formats.las_writer import write_crop
+from lidaraudit.formats.source import CloudSource
 from lidaraudit.replay.epochs import batch_stream
-from lidaraudit.replay.gather import choices
-from lidaraudit.replay.stage import Stage, Stages
-from lidaraudit.replay.tally import FailedBatch
-from lidaraudit.results.replay import Case, Cause, Failure, StepCounts
+from lidaraudit.replay.gather import choices, join, load_cloud, take
+from lidaraudit.results.replay import Case, Failure, StepCounts
+from lidaraudit.skeleton.batches import Batches, BatchSpecs
+from lidaraudit.skeleton.cache import key_of
+from lidaraudit.skeleton.chain import Chain
+from lidaraudit.skeleton.selection import edge_counts
+from lidaraudit.spt.batching import joinable, mismatches
+from lidaraudit.spt.config.training import TrainingConfig
+
+_ODD_DATA = (UnreadableError, ValueError, LookupError, TypeError, ArithmeticError, AssertionError, LaspyException)
+
+MapDrawer = Callable[[Case, np.ndarray, np.ndarray, np.ndarray, Path], None]
+"""Draws a case's map from the world positions of its cloud, of the part that was kept, and of the nodes to blame."""
 
 
-def one_trial(seed: int, split: str, epoch: int, batch: int, clouds: Sequence[int]) -> Trials:
-    return Trials(torch.tensor([clouds], device="cpu"), batch_stream(seed, split, epoch, batch))
+def spec_of(case: Case, clouds: Sequence[int]) -> BatchSpecs:
+    """The case's batch, where its clouds have these numbers."""
+    return BatchSpecs(torch.tensor([clouds], device="cpu"), batch_stream(case.seed, case.split, case.epoch, case.batch))
 
 
 def states_to_failure(chain: Chain, states: Sequence[Batches], failure: Failure | None) -> Sequence[Batches]:
@@ -39,7 +44,7 @@ def states_to_failure(chain: Chain, states: Sequence[Batches], failure: Failure 
         return sound
     # It failed on its values. Those are read once the nodes are settled, whichever step it was.
     failing = next((at for at, step in enumerate(chain.steps) if step.name == failure.step), 0)
-    return states[: max(min(failing, chain.judged_at), selecting_steps(chain)) + 1]
+    return states[: max(min(failing, chain.judged_at), chain.selecting_steps) + 1]
 
 
 def step_counts(chain: Chain, states: Sequence[Batches]) -> tuple[StepCounts, ...]:
@@ -48,73 +53,54 @@ def step_counts(chain: Chain, states: Sequence[Batches]) -> tuple[StepCounts, ..
     for done, state in enumerate(states):
         if not done or state is not states[done - 1]:
             assert state.listed is not None
-            nodes = [int(state.counts(level)) if level >= chain.setting.bottom else 0 for level in (0, *state.levels)]
+            nodes = [int(state.counts(level)) if level >= chain.traits.bottom else 0 for level in (0, *state.levels)]
             edges = [int(edge_counts(state, level)) if state.listed[0, level] else None for level in state.levels]
             counts.append(StepCounts(chain.name_of(done - 1) or "(loaded)", tuple(nodes), (None, *edges)))
     return tuple(counts)
 
 
-class CaseMaker:
-    """Causes that share their first batch share its case. Those made before a Ctrl-C are kept."""
-
-    def __init__(self, stages: Stages, found: Sequence[tuple[Cause, FailedBatch]]) -> None:
-        self._stages, self._found = stages, found
-        self._made: dict[FailedBatch, Case] = {}
-
-    def make(self) -> None:
-        """A case for each cause, up to the limit."""
-        options = self._stages.options
-        versions = {"lidaraudit": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-        context = {"versions": versions, "command": options.command}
-        folders = CaseFolders(options.out, self._stages.config.to_yaml(), context) if options.out else None
-        for cause, failed in varied_first(self._found):
-            if failed not in self._made and len(self._made) < options.max_cases:
-                self._made[failed] = _case(self._stages, failed, cause.cloud, folders)
-
-    @property
-    def cases(self) -> tuple[Case, ...]:
-        return tuple(self._made.values())
-
-    @property
-    def causes(self) -> tuple[Cause, ...]:
-        folders = {failed: case.folder for failed, case in self._made.items()}
-        return tuple(replace(cause, case=folders.get(failed)) for cause, failed in self._found)
-
-
-def varied_first(found: Sequence[tuple[Cause, FailedBatch]]) -> list[tuple[Cause, FailedBatch]]:
-    """One cause of each kind of failure comes before a second of any, so that a limit hides no kind."""
-    firsts: dict[tuple[str, Failure], tuple[Cause, FailedBatch]] = {}
-    for pair in found:
-        firsts.setdefault((pair[0].split, pair[0].failure), pair)
-    return [*firsts.values(), *found]
-
-
-def _case(stages: Stages, failed: FailedBatch, blamed: Path, folders: CaseFolders | None) -> Case:
-    stage, seed = stages.by_split[failed.split], stages.options.seed
-    chain, trial = stage.engine.chain, one_trial(seed, failed.split, failed.epoch, failed.batch, failed.clouds)
-    states = states_to_failure(chain, list(stage.engine.states(trial)), failed.failure)
-    radii = [action.radius for _, action in chain.actions() if isinstance(action, RadiusCrop)]
-    clouds = tuple(stage.paths[cloud] for cloud in failed.clouds)
-    radius = radii[-1] if radii else None
-    when = failed.split, seed, failed.epoch, failed.batch
-    case = Case(None, *when, failed.failure, clouds, blamed, failed.centres, radius, step_counts(chain, states))
-    if not folders:
-        return case
-    kept = [
-        {"cloud": choice.slot, "crop": choice.group, "nodes": {str(at): n.tolist() for at, n in choice.nodes.items()}}
-        for choice in choices(states[-1])
-    ]
+def write_sample(
+    case: Case,
+    sources: Sequence[CloudSource],
+    config: TrainingConfig,
+    state: Batches,
+    draw_map: MapDrawer,
+    folder: Path,
+) -> list[str]:
+    """Write what the clouds allow, since a case is often about odd ones. Says what was left out, and why."""
+    chosen = choices(state)
     try:
-        fill = partial(_write_sample, stages, stage, case, states[-1])
-        return folders.save(case, "replay", {"harmless": stages.options.harmless, "kept": kept}, fill)
-    except AuditError as error:
-        stages.not_checked.append(f"The case of {blamed} was not saved: {str(error).rstrip('.')}.")
-        return case
+        clouds = [load_cloud(source, config, state.traits) for source in sources]
+        unlike = mismatches(clouds)
+        clouds = joinable(clouds, unlike)
+        parts = [take(clouds[choice.slot], choice) for choice in chosen]
+    except _ODD_DATA as error:
+        return [f"batch.h5, crop.laz and map.png ({error})"]
+    offsets = [
+        np.array(state.skeletons.summaries[state.skeletons.keys.index(key_of(path))].offset) for path in case.clouds
+    ]
+    slots, blamed = [choice.slot for choice in chosen], case.clouds.index(case.blamed)
+    own = [part for part, slot in zip(parts, slots, strict=True) if slot == blamed]
+    bottom, level = min(clouds[blamed].levels), max(case.failure.level or 1, 1)
 
+    def world(clouds: Sequence[Cloud], level: int) -> np.ndarray:
+        return np.concatenate([np.zeros((0, 3)), *(each.pos(level) for each in clouds)]) + offsets[blamed]
 
-def _write_sample(stages: Stages, stage: Stage, case: Case, state: Batches, folder: Path) -> None:
-    from lidaraudit.replay.sample import write_sample
-
-    offsets = [np.array(stage.engine.skeletons.summaries[stage.paths.index(path)].offset) for path in case.clouds]
-    if left_out := write_sample(case, stages.config, state, offsets, folder):
-        stages.not_checked.append(f"The case of {case.blamed} was saved without {'; or '.join(left_out)}.")
+    writers: dict[str, Callable[[Path], None]] = {
+        "batch.h5": lambda path: write_cloud(join(parts, chosen, state), path),
+        "crop.laz": lambda path: write_crop(parts, [offsets[slot] for slot in slots], slots, path),
+        "map.png": lambda path: draw_map(
+            case, world([clouds[blamed]], bottom), world(own, bottom), world(own, level), path
+        ),
+    }
+    keys = ", ".join(dict.fromkeys(mismatch.key for mismatch in unlike))
+    left_out = [f"{keys} in batch.h5 (the clouds differ there)"] if unlike else []
+    for name, write in writers.items():
+        try:
+            write(folder / name)
+        except _ODD_DATA as error:
+            if device_fault(error):
+                raise
+            (folder / name).unlink(missing_ok=True)
+            left_out.append(f"{name} ({error})")
+    return left_out

@@ -10,43 +10,41 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lidaraudit.chain.batches import Trials
-from lidaraudit.chain.trace import Trace
-from lidaraudit.chain.transforms import EDGE_FEATURES
-from lidaraudit.chain.values.batch import Coin, Place, RealBatch, load_levels
-from lidaraudit.chain.values.run import BATCHING, Breakage, run_chain, worded
-from lidaraudit.checks.wording import place_of
-from lidaraudit.config.training import TrainingConfig
 from lidaraudit.errors import AuditError, UnreadableError, is_out_of_memory
-from lidaraudit.findings import Finding
 from lidaraudit.formats.cloud import Cloud
-from lidaraudit.formats.hdf5 import read_cloud
+from lidaraudit.formats.source import CloudSource
 from lidaraudit.formats.subset import concatenate
-from lidaraudit.replay.account import REMAKE
-from lidaraudit.replay.collate import Mismatch, joinable, mismatches
-from lidaraudit.replay.engine import Engine
-from lidaraudit.replay.gather import Choice, choices, skeleton_rows, take
-from lidaraudit.replay.machine import default_budget
-from lidaraudit.replay.shelf import Loaded, Shelf
+from lidaraudit.replay.gather import CloudCache, CloudSelection, LoadedCloud, choices, skeleton_rows, take
+from lidaraudit.replay.inputs import REMAKE
+from lidaraudit.results.findings import Finding, Place
 from lidaraudit.results.replay import Failure
+from lidaraudit.skeleton.batches import BatchSpecs
+from lidaraudit.skeleton.device import default_budget
+from lidaraudit.skeleton.engine import Engine
+from lidaraudit.skeleton.trace import Trace
+from lidaraudit.spt.batching import Mismatch, joinable, mismatches
+from lidaraudit.spt.config.training import TrainingConfig
+from lidaraudit.spt.tensors.batch import CoinToss, TensorBatch, load_levels
+from lidaraudit.spt.tensors.run import BATCHING, TensorFailure, run_chain, worded
+from lidaraudit.wording import place_of
 
 _KEY_SAMPLE = 16  # clouds enough to tell which keys a split's files have
 
 
 @dataclass(frozen=True)
-class Ran:
+class FullRunResult:
     """One batch that has run to its end or to its failure."""
 
-    breakage: Breakage | None
+    tensor_failure: TensorFailure | None
     """What only the real tensors show. It comes before any failure of the skeleton's, or is worse."""
-    coins: dict[Coin, bool] = field(default_factory=dict)
+    coins: dict[CoinToss, bool] = field(default_factory=dict)
     only: int | None = None
     """The one cloud that was run, when it stood in for its batch."""
 
     def judged(self, members: Sequence[int]) -> set[int]:
         """The clouds of the batch that it tells about. One cloud's fault hides any in the others."""
-        if self.breakage and self.breakage.culprits:
-            return {members[slot] for slot in self.breakage.culprits}
+        if self.tensor_failure and self.tensor_failure.culprits:
+            return {members[slot] for slot in self.tensor_failure.culprits}
         return set(members) if self.only is None else {self.only}
 
 
@@ -54,29 +52,34 @@ class Ran:
 class Gathered:
     """A batch as far as it can be made without the device."""
 
-    trial: Trials
+    spec: BatchSpecs
     paths: list[Path]
     verdict: Failure | None
     """The skeleton's."""
     findings: list[Finding] = field(default_factory=list)
-    loaded: list[Loaded] = field(default_factory=list)
+    loaded: list[LoadedCloud] = field(default_factory=list)
     unlike: list[Mismatch] = field(default_factory=list)
-    breakage: Breakage | None = None
-    sample: tuple[Cloud, list[Choice], Trace] | None = None
+    tensor_failure: TensorFailure | None = None
+    sample: tuple[Cloud, list[CloudSelection], Trace] | None = None
 
 
 class FullRun:
-    """For one split. Clouds are numbered as in `paths`, which is the engine's numbering."""
+    """Runs one split's batches on their real tensors. Clouds are numbered as in `sources`, as the engine's are."""
 
     def __init__(
-        self, split: str, paths: Sequence[Path], engine: Engine, config: TrainingConfig, memory: int | None = None
+        self,
+        split: str,
+        sources: Sequence[CloudSource],
+        engine: Engine,
+        config: TrainingConfig,
+        memory: int | None = None,
     ) -> None:
-        self.split, self.paths, self.engine, self.config = split, paths, engine, config
+        self.split, self.sources, self.engine, self.config = split, sources, engine, config
         self.findings: dict[tuple[str, Path], Finding] = {}
         self._gaps: dict[str, None] = {}
         self._budget = memory or default_budget(torch.device("cpu"))
         self._most_bytes = 0
-        self._shelf = Shelf(config, engine.chain.setting)
+        self._clouds = CloudCache(config, engine.chain.traits)
 
     @property
     def not_checked(self) -> list[str]:
@@ -90,48 +93,50 @@ class FullRun:
     def stored_keys(self) -> set[Place]:
         """Those that the split's files are known to have."""
         places: set[Place] = set()
-        for path in self.paths[:_KEY_SAMPLE]:
+        for source in self.sources[:_KEY_SAMPLE]:
             with suppress(UnreadableError):
-                stored = read_cloud(path, lambda level, key: False).stored
+                stored = source.read(lambda level, key: False).stored
                 places.update((level, key) for level, keys in stored.items() for key in keys)
         return places
 
-    def run_each(self, trials: Trials, verdicts: Mapping[int, Failure]) -> Generator[Ran | None, None, None]:
+    def run_each(
+        self, specs: BatchSpecs, verdicts: Mapping[int, Failure]
+    ) -> Generator[FullRunResult | None, None, None]:
         """The next batch is read and gathered while this one runs, once two are known to fit."""
 
         def gather(at: int) -> Gathered:
-            return self.gather(trials[at : at + 1], verdicts.get(at))
+            return self.gather(specs[at : at + 1], verdicts.get(at))
 
         pool = ThreadPoolExecutor(1)
         try:
             ahead: Future[Gathered] | None = None
-            for at in range(len(trials)):
+            for at in range(len(specs)):
                 gathered, ahead = ahead.result() if ahead else gather(at), None
-                if at + 1 < len(trials) and 0 < 2 * self._most_bytes <= self._budget:
+                if at + 1 < len(specs) and 0 < 2 * self._most_bytes <= self._budget:
                     ahead = pool.submit(gather, at + 1)
                 yield self._run(gathered)
                 del gathered
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def run(self, trial: Trials, verdict: Failure | None = None) -> Ran | None:
+    def run(self, spec: BatchSpecs, verdict: Failure | None = None) -> FullRunResult | None:
         """None when it could not be run. `findings` or `not_checked` then says why."""
-        return self._run(self.gather(trial, verdict))
+        return self._run(self.gather(spec, verdict))
 
     def is_damaged(self, cloud: int) -> bool:
-        return self._shelf.refuses(self.paths[cloud])
+        return self._clouds.refuses(self.sources[cloud].path)
 
     def release(self) -> None:
         """Let go of the clouds."""
-        self._shelf.room = 0
-        self._shelf.tidy()
+        self._clouds.room = 0
+        self._clouds.tidy()
 
-    def gather(self, trial: Trials, verdict: Failure | None = None) -> Gathered:
-        members = [cloud for cloud in trial.clouds[0].tolist() if cloud >= 0]
-        gathered = Gathered(trial, [self.paths[cloud] for cloud in members], verdict)
-        self._shelf.tidy()
+    def gather(self, spec: BatchSpecs, verdict: Failure | None = None) -> Gathered:
+        members = spec.members(0)
+        gathered = Gathered(spec, [self.sources[cloud].path for cloud in members], verdict)
+        self._clouds.tidy()
         for cloud in members:
-            read = self._shelf.get(self.paths[cloud], self.engine.skeletons.summaries[cloud])
+            read = self._clouds.get(self.sources[cloud], self.engine.skeletons.summaries[cloud])
             if isinstance(read, Finding):
                 gathered.findings.append(read)
             else:
@@ -140,18 +145,20 @@ class FullRun:
             return gathered
         clouds = [each.cloud for each in gathered.loaded]
         gathered.unlike = mismatches(clouds)
-        gathered.breakage = _unbatchable(gathered.unlike) or _misshapen(gathered.loaded)
-        if not gathered.breakage:
-            trace = Trace.of(self.engine.chain, self.engine.states(trial), verdict)
+        gathered.tensor_failure = _unbatchable(gathered.unlike) or _misshapen(gathered.loaded)
+        if not gathered.tensor_failure:
+            trace = Trace.of(self.engine.chain, self.engine.states(spec), verdict)
             chosen, clouds = choices(trace.settled), joinable(clouds, gathered.unlike)
             try:
                 gathered.sample = concatenate([take(clouds[choice.slot], choice) for choice in chosen]), chosen, trace
             except (IndexError, ValueError) as error:  # keys that nothing checks, such as a graph on the voxels
-                gathered.breakage = Breakage(Failure("broken", None, "", worded(error), BATCHING))
+                gathered.tensor_failure = TensorFailure(Failure("broken", None, "", worded(error), BATCHING))
         return gathered
 
-    def real_batch(self, cloud: Cloud, chosen: Sequence[Choice], trial: Trials) -> RealBatch:
-        setting, device = self.engine.chain.setting, self.engine.skeletons.device
+    def tensor_batch(
+        self, cloud: Cloud, chosen: Sequence[CloudSelection], trace: Trace, spec: BatchSpecs
+    ) -> TensorBatch:
+        traits, device = self.engine.chain.traits, self.engine.skeletons.device
         slot = torch.tensor([choice.slot for choice in chosen], device=device)
 
         def slots(level: int) -> Tensor:
@@ -159,22 +166,22 @@ class FullRun:
             return slot.repeat_interleave(slot.new_tensor(counts))
 
         rows = {level: skeleton_rows(chosen, level, device) for level in chosen[0].rows}
-        levels = load_levels(cloud, setting, device)
-        return RealBatch(setting, levels, {level: slots(level) for level in levels}, rows, trial.streams.cpu())
+        levels = load_levels(cloud, traits, device)
+        return TensorBatch(trace, levels, {level: slots(level) for level in levels}, rows, spec.streams.cpu())
 
-    def _run(self, gathered: Gathered) -> Ran | None:
+    def _run(self, gathered: Gathered) -> FullRunResult | None:
         non_finite = (each.non_finite for each in gathered.loaded if each.non_finite)
         for finding in (*gathered.findings, *non_finite, *_collate_findings(gathered)):
             self.findings.setdefault((finding.check, finding.path), finding)
-        if gathered.breakage:
-            return Ran(gathered.breakage)
+        if gathered.tensor_failure:
+            return FullRunResult(gathered.tensor_failure)
         if not gathered.sample:
             self._gaps[f"The {self.split} batches that hold a damaged cloud were not run in full."] = None
             return None
         cloud, chosen, trace = gathered.sample
         try:
-            batch = self.real_batch(cloud, chosen, gathered.trial)
-            breakage = run_chain(batch, trace)
+            batch = self.tensor_batch(cloud, chosen, trace, gathered.spec)
+            tensor_failure = run_chain(batch)
         except AuditError as error:
             raise AuditError(f"{self.config.source}, on_device_{self.split}_transform: {error}") from error
         except (MemoryError, RuntimeError) as error:
@@ -183,13 +190,13 @@ class FullRun:
             self._too_large(gathered, sum(int(choice.voxels.sum()) for choice in chosen))
             return None
         self._measure(batch, gathered.loaded)
-        if breakage and breakage.missing_at is not None:
-            breakage = self._blamed_for_missing(breakage, breakage.missing_at, gathered.loaded)
-            return Ran(breakage, batch.coins) if breakage else None
-        if not breakage and _contradicts(batch, gathered.verdict):
+        if tensor_failure and tensor_failure.missing_at is not None:
+            tensor_failure = self._blamed_for_missing(tensor_failure, tensor_failure.missing_at, gathered.loaded)
+            return FullRunResult(tensor_failure, batch.coins) if tensor_failure else None
+        if not tensor_failure and _contradicts(batch, gathered.verdict):
             self._gaps[f"A {self.split} batch that the skeleton found edgeless has edges on the real tensors."] = None
             return None
-        return Ran(breakage, batch.coins)
+        return FullRunResult(tensor_failure, batch.coins)
 
     def _too_large(self, gathered: Gathered, points: int) -> None:
         largest = max(range(len(gathered.paths)), key=lambda slot: gathered.loaded[slot].bytes)
@@ -197,22 +204,24 @@ class FullRun:
         finding = Finding("batch-too-large", "error", gathered.paths[largest], message)
         self.findings.setdefault((finding.check, finding.path), finding)
 
-    def _measure(self, batch: RealBatch, loaded: Sequence[Loaded]) -> None:
+    def _measure(self, batch: TensorBatch, loaded: Sequence[LoadedCloud]) -> None:
         values = [value for data in batch.levels.values() for value in data.to_dict().values()]
         tensors = sum(value.nbytes for value in values if isinstance(value, Tensor))
         # A step holds its input and its output at once.
         self._most_bytes = max(self._most_bytes, 2 * tensors + sum(each.bytes for each in loaded))
-        self._shelf.room = max(self._budget - 2 * self._most_bytes, 0)
+        self._clouds.room = max(self._budget - 2 * self._most_bytes, 0)
 
-    def _blamed_for_missing(self, breakage: Breakage, step: int, loaded: Sequence[Loaded]) -> Breakage | None:
+    def _blamed_for_missing(
+        self, tensor_failure: TensorFailure, step: int, loaded: Sequence[LoadedCloud]
+    ) -> TensorFailure | None:
         """None when no cloud has the key, and a step that was not run may have made it."""
-        failure = breakage.failure
+        failure = tensor_failure.failure
         level, key = failure.level or 0, failure.key
         lacking = [slot for slot, each in enumerate(loaded) if key not in each.cloud.levels.get(level, ())]
         unrun = [each.name for each in self.config.cloud_transforms.get(self.split, ())]
-        unrun += [each.name for each in self.engine.chain.steps[:step] if each.step is None]
+        unrun += [each.name for each in self.engine.chain.steps[:step] if each.apply is None]
         # Preprocessing makes all that the edge features read, and any key that other files have.
-        excusable = unrun and len(lacking) == len(loaded) and failure.step != EDGE_FEATURES
+        excusable = unrun and len(lacking) == len(loaded) and not self.engine.chain.steps[step].needs_edges
         if excusable and (key in loaded[0].cloud.stored.get(level, ()) or (level, key) not in self.stored_keys):
             gap = (
                 f"The {self.split} chain was not run in full from {failure.step} on: that step reads {failure.key}, "
@@ -220,29 +229,29 @@ class FullRun:
             )
             self._gaps[gap] = None
             return None
-        return replace(breakage, culprits=tuple(lacking))
+        return replace(tensor_failure, culprits=tuple(lacking))
 
 
-def _contradicts(batch: RealBatch, verdict: Failure | None) -> bool:
+def _contradicts(batch: TensorBatch, verdict: Failure | None) -> bool:
     if verdict is None or verdict.outcome != "edgeless" or verdict.level is None:
         return False
     edges = batch.get(verdict.level, "edge_index")
     return edges is not None and edges.numel() > 0
 
 
-def _unbatchable(unlike: Sequence[Mismatch]) -> Breakage | None:
+def _unbatchable(unlike: Sequence[Mismatch]) -> TensorFailure | None:
     for each in (mismatch for mismatch in unlike if mismatch.raises):
         exception = f"an error for a collate-mismatch: {each.differences[0].message}"
         culprits = tuple(difference.cloud for difference in each.differences)
-        return Breakage(Failure("broken", each.level, "", exception, BATCHING, each.key), culprits)
+        return TensorFailure(Failure("broken", each.level, "", exception, BATCHING, each.key), culprits)
     return None
 
 
-def _misshapen(loaded: Sequence[Loaded]) -> Breakage | None:
+def _misshapen(loaded: Sequence[LoadedCloud]) -> TensorFailure | None:
     for slot, each in enumerate(loaded):
         if fault := each.misshapen:
             exception = f"an error where it is used, since {fault.message.rstrip('.')}"
-            return Breakage(Failure("broken", fault.level, "", exception, "", fault.key), (slot,))
+            return TensorFailure(Failure("broken", fault.level, "", exception, "", fault.key), (slot,))
     return None
 
 

@@ -1,106 +1,158 @@
-"""A whole replay: the training epochs, one pass of validation and test, and the cases."""
+"""The run loop: every epoch of training, one pass of validation and test, and then the cases.
 
-import time
-from typing import Literal
+A `BatchRunner` runs the batches. `ModelRunner` uses lidaraudit's model of SPT, and `SptRunner` the user's own code.
+"""
 
-import torch
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
-from lidaraudit.config.training import TrainingConfig
-from lidaraudit.findings import Finding, Unknown
-from lidaraudit.progress import Progress, quiet
-from lidaraudit.replay.account import crashes_first, result_of
-from lidaraudit.replay.cases import CaseMaker
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.sizes import batch_sizes
-from lidaraudit.replay.splitrun import SplitRun
-from lidaraudit.replay.stage import Stages, prepare_stages
-from lidaraudit.replay.store import SkeletonStore
-from lidaraudit.results.replay import BatchSizes, ReplayResult
-from lidaraudit.results.unknowns import unconfirmed_list
+import numpy as np
+
+from lidaraudit.errors import AuditError
+from lidaraudit.replay.casefile import CaseContent, CaseFolders
+from lidaraudit.replay.epochs import SplitPlan
+from lidaraudit.replay.inputs import RunInputs, RunNotes
+from lidaraudit.replay.tally import BatchCounter, FailedBatch
+from lidaraudit.results.findings import Finding
+from lidaraudit.results.replay import Case, Cause, Failure, ReplayResult
 
 Stop = Literal["", "fail-fast", "interrupted"]
 
-_BATCHES_AT_ONCE = 1 << 12
+
+@dataclass(frozen=True)
+class BatchResults:
+    """Some consecutive batches that have run."""
+
+    clouds: np.ndarray
+    """A row for each batch, which ends in -1 when it is short."""
+    failures: Sequence[FailedBatch] = ()
+    too_large: bool = False
+    """One of them passed `--max-batch-points`."""
+    interrupted: bool = False
+    """Ctrl-C came while they ran. They still count."""
 
 
-def replay_dataset(
-    store: SkeletonStore,
-    config: TrainingConfig,
-    options: ReplayOptions,
-    progress: Progress = quiet,
-) -> ReplayResult:
-    """Once batches are running, Ctrl-C gives what was found so far."""
-    began, epochs = time.perf_counter(), options.epochs_of(config)
-    stages = prepare_stages(store, config, options, progress)
-    if stages.device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(stages.device)
-    runs = {
-        split: SplitRun(stages, stage, epochs if split == "train" else 1, progress)
-        for split, stage in stages.by_split.items()
-    }
-    stopped, sizes = _run_splits(runs)
-    for run in runs.values():
-        stages.findings += run.findings()
-        stages.not_checked += run.not_checked()
-        stages.unknowns += run.unknowns
-    talliers = {split: run.tallier for split, run in runs.items()}
-    maker = CaseMaker(stages, crashes_first(talliers.values()))
+class BatchRunner(Protocol):
+    """Runs the batches of a replay."""
+
+    notes: RunNotes
+
+    @property
+    def splits(self) -> Mapping[str, SplitPlan]:
+        """Those that it can run, in order."""
+
+    def run(self, split: str) -> Generator[BatchResults, None, None]:
+        """All the split's batches in order. With `--fail-fast`, a result ends at its first failure."""
+
+    def follow_up(self, counters: Mapping[str, BatchCounter], *, stopped: bool) -> None:
+        """Do the work that comes after the batches. Ctrl-C skips or ends it."""
+
+    def conclude(self, counters: Mapping[str, BatchCounter]) -> dict[str, Any]:
+        """Complete `notes`, and give the fields of `ReplayResult` that depend on the runner."""
+
+    def case_folders(self, out: Path, command: Sequence[str]) -> CaseFolders:
+        """Where its cases go, with the config and versions that they record."""
+
+    def explain(self, case: Case, failed: FailedBatch) -> tuple[Case, CaseContent]:
+        """The case with its steps filled in, and what else its folder should hold."""
+
+
+def replay_run(inputs: RunInputs, runner: BatchRunner, command: Sequence[str] = ()) -> ReplayResult:
+    """Once batches are running, Ctrl-C gives what was found so far. Each case records `command`."""
+    counters = {split: BatchCounter(plan.paths, plan.schedule.sizes) for split, plan in runner.splits.items()}
+    stopped: Stop = ""
     try:
-        maker.make()
-        if not stopped and not maker.causes:
-            stages.unknowns += _other_last_batches(stages, epochs, progress)
-        _note_changes(stages, store)
+        if any(_run_split(inputs, runner, split, counter) for split, counter in counters.items()):
+            stopped = "fail-fast"
+        runner.follow_up(counters, stopped=bool(stopped))
     except KeyboardInterrupt:
         stopped = "interrupted"
-    return result_of(
-        talliers,
-        runs["train"].stage.schedule if "train" in runs else None,
-        config,
-        options,
-        device=" and ".join(sorted({name for run in runs.values() for name in run.devices})) or str(stages.device),
-        generation=next((each.engine.chain.setting.rules.generation for each in stages.by_split.values()), 0),
-        epochs_planned=epochs,
+    details, notes = runner.conclude(counters), runner.notes
+
+    found = sorted(
+        (pair for each in counters.values() for pair in each.causes()), key=lambda pair: pair[0].failure.silent
+    )
+    cases: dict[FailedBatch, Case] = {}
+    try:
+        for failed, case in _cases(inputs, runner, found, command):
+            cases[failed] = case
+        notes.findings += _changed_clouds(inputs, runner.splits.values())
+    except KeyboardInterrupt:
+        stopped = "interrupted"
+
+    train = counters.get("train", BatchCounter((), ()))
+    schedule = runner.splits["train"].schedule if "train" in counters else None
+    return ReplayResult(
+        seed=inputs.settings.seed,
+        batching=inputs.settings.batching,
+        batch_size=inputs.config.batch_size,
+        processes=inputs.config.processes,
+        last_batch=schedule.last_batch if schedule else 0,
+        epochs_planned=inputs.epochs,
+        epochs=-(-train.batches // schedule.per_epoch) if schedule else 0,
         stopped=stopped,
-        causes=maker.causes,
-        cases=maker.cases,
-        findings=tuple(dict.fromkeys(stages.findings)),
-        not_checked=tuple(stages.not_checked),
-        unknowns=tuple(stages.unknowns),
-        seconds=time.perf_counter() - began,
-        full_batches=sum(run.full_batches for run in runs.values()),
-        undercounted=tuple(split for split, run in runs.items() if run.undercounts),
-        sizes=sizes,
-        peak_device_bytes=torch.cuda.max_memory_allocated(stages.device) if stages.device.type == "cuda" else None,
+        train=train.tally(),
+        evaluation={split: counter.tally() for split, counter in counters.items() if split != "train"},
+        crashed_epochs=train.crashed_epochs,
+        clouds=tuple(train.clouds()),
+        causes=tuple(
+            replace(cause, case=cases[failed].folder) if failed in cases else cause for cause, failed in found
+        ),
+        cases=tuple(cases.values()),
+        findings=tuple(dict.fromkeys(notes.findings)),
+        not_checked=tuple(dict.fromkeys(notes.not_checked)),
+        unknowns=tuple(notes.unknowns),
+        **details,
     )
 
 
-def _run_splits(runs: dict[str, SplitRun]) -> tuple[Stop, dict[str, BatchSizes]]:
-    sizes: dict[str, BatchSizes] = {}
-    try:
-        stopped = any(run.run() for run in runs.values())
-        for split, run in runs.items():
-            if run.tallier.batches and (found := batch_sizes(run.stage, run.tallier.batches)):
-                sizes[split] = found
-    except KeyboardInterrupt:
-        return "interrupted", sizes
-    return "fail-fast" if stopped else "", sizes
+def _run_split(inputs: RunInputs, runner: BatchRunner, split: str, counter: BatchCounter) -> bool:
+    """Whether it stopped at a failure, as `--fail-fast` asks."""
+    total = inputs.passes(split) * runner.splits[split].schedule.per_epoch
+    with closing(runner.run(split)) as running:
+        for results in running:
+            counter.add_batches(results.clouds)
+            for failed in results.failures:
+                counter.add_failure(failed)
+            if results.interrupted:
+                raise KeyboardInterrupt
+            inputs.progress(f"Replaying {split}", counter.batches, total)
+            if inputs.settings.fail_fast and (results.failures or results.too_large):
+                return True
+    return False
 
 
-def _other_last_batches(stages: Stages, epochs: int, progress: Progress) -> list[Unknown]:
-    """Replay each epoch's last batch at the other sizes that it could have, up to the first failure."""
-    for size in stages.other_last_batches:
-        stage = stages.by_split["train"]
-        schedule = stage.schedule.last_batches_of(size)
-        for first, trials in schedule.blocks(epochs, _BATCHES_AT_ONCE):
-            progress(f"Replaying last batches of {size}", first, epochs * schedule.per_epoch)
-            for failed in stage.engine.failures(trials):
-                blamed = int(trials.clouds[failed.trial, failed.centres[0].cloud if failed.centres else 0])
-                return [unconfirmed_list(len(stage.paths), size, "a batch would fail", stage.paths[blamed])]
-    return []
+def _cases(
+    inputs: RunInputs, runner: BatchRunner, found: Sequence[tuple[Cause, FailedBatch]], command: Sequence[str]
+) -> Iterator[tuple[FailedBatch, Case]]:
+    """A case for each cause, up to the limit. Causes that share their first batch share its case."""
+    settings = inputs.settings
+    folders = runner.case_folders(settings.out, command) if settings.out else None
+    # One cause of each kind of failure comes before a second of any, so that the limit hides no kind.
+    firsts: dict[tuple[str, Failure], tuple[Cause, FailedBatch]] = {}
+    for pair in found:
+        firsts.setdefault((pair[0].split, pair[0].failure), pair)
+    blamed: dict[FailedBatch, Path] = {}
+    for cause, failed in (*firsts.values(), *found):
+        blamed.setdefault(failed, cause.cloud)
+    for failed, cloud in list(blamed.items())[: settings.max_cases]:
+        sources = [runner.splits[failed.split].sources[at] for at in failed.clouds]
+        when, paths = (failed.split, settings.seed, failed.epoch, failed.batch), tuple(each.path for each in sources)
+        case, content = runner.explain(
+            Case(None, *when, failed.failure, paths, cloud, failed.centres, None, ()), failed
+        )
+        try:
+            case = folders.save(case, sources, content) if folders else case
+        except AuditError as error:
+            runner.notes.not_checked.append(f"The case of {cloud} was not saved: {str(error).rstrip('.')}.")
+        yield failed, case
 
 
-def _note_changes(stages: Stages, store: SkeletonStore) -> None:
-    for path in dict.fromkeys(path for stage in stages.by_split.values() for path in stage.paths):
-        if store.changed(path):
-            message = "It changed or vanished during the replay, which saw its earlier content."
-            stages.findings.append(Finding("unreadable-file", "error", path, message, advice="Run it again."))
+def _changed_clouds(inputs: RunInputs, plans: Iterable[SplitPlan]) -> Iterator[Finding]:
+    message = "It changed or vanished during the replay, which saw its earlier content."
+    for path in dict.fromkeys(path for plan in plans for path in plan.paths):
+        if inputs.cache.changed(path):
+            yield Finding("unreadable-file", "error", path, message, advice="Run it again.")

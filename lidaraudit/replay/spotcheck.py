@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from lidaraudit.chain import draws
-from lidaraudit.chain.batches import Trials
-from lidaraudit.chain.trace import selecting_steps
-from lidaraudit.chain.values.batch import Coin
-from lidaraudit.replay.full import FullRun, Ran
+from lidaraudit.replay.full import FullRun, FullRunResult
 from lidaraudit.results.replay import Failure
+from lidaraudit.skeleton import draws
+from lidaraudit.skeleton.batches import BatchSpecs
+from lidaraudit.spt.tensors.batch import CoinToss
 
 MOST_BATCHES = 12
 SPARE_VOXELS = 2_000_000
@@ -22,49 +21,51 @@ _STREAMS_SEARCHED = 1 << 20
 class SpotCheck:
     def __init__(self, full: FullRun) -> None:
         self._full = full
-        self._came_up: dict[Coin, bool] = {}
-        self._sound: Trials | None = None
+        self._came_up: dict[CoinToss, bool] = {}
+        self._sound: BatchSpecs | None = None
 
-    def run(self, trials: Trials, candidates: Sequence[int]) -> Iterator[tuple[int, Ran | None]]:
+    def run(self, specs: BatchSpecs, candidates: Sequence[int]) -> Iterator[tuple[int, FullRunResult | None]]:
         """Some of the candidates, each with its result. The choice depends on nothing but the batches themselves."""
         sizes = [summary.nodes[0] for summary in self._full.engine.skeletons.summaries]
-        members = {at: [cloud for cloud in trials.clouds[at].tolist() if cloud >= 0] for at in candidates}
+        members = {at: specs.members(at) for at in candidates}
         voxels = {at: sum(sizes[cloud] for cloud in clouds) for at, clouds in members.items()}
         unseen, spare, any_ran = set(range(len(sizes))), SPARE_VOXELS, False
         for _ in range(MOST_BATCHES):
             if not members:
                 return
-            idle = [coin.comes_up(trials.streams) for coin, came_up in self._came_up.items() if not came_up]
-            acting = sum(idle, torch.zeros_like(trials.streams)).tolist()
+            idle = [coin.comes_up(specs.streams) for coin, came_up in self._came_up.items() if not came_up]
+            acting = sum(idle, torch.zeros_like(specs.streams)).tolist()
             new = {at: len(unseen.intersection(clouds)) * (voxels[at] <= spare) for at, clouds in members.items()}
             best = min(members, key=lambda at: (-acting[at], -new[at], voxels[at]))
             if any_ran and not acting[best] and not new[best]:
                 return
-            ran = self._run(trials[best : best + 1], members[best], sizes)
+            ran = self._run(specs[best : best + 1], members[best], sizes)
             clouds, spare = members.pop(best), spare - voxels[best]
             damaged = {cloud for cloud in clouds if self._full.is_damaged(cloud)}
             judged, any_ran = ran.judged(clouds) if ran else damaged or set(clouds), any_ran or not damaged
             unseen -= judged
-            if damaged or (ran and ran.breakage and ran.breakage.culprits):  # they would stop other batches too
+            if damaged or (
+                ran and ran.tensor_failure and ran.tensor_failure.culprits
+            ):  # they would stop other batches too
                 members = {at: others for at, others in members.items() if judged.isdisjoint(others)}
             for coin, came_up in ran.coins.items() if ran else ():
                 self._came_up[coin] = came_up or self._came_up.get(coin, False)
-            if ran and not ran.breakage and self._sound is None:
-                trial = trials[best : best + 1]
+            if ran and not ran.tensor_failure and self._sound is None:
+                spec = specs[best : best + 1]
                 self._sound = (
-                    trial if ran.only is None else Trials(trial.clouds.new_tensor([[ran.only]]), trial.streams)
+                    spec if ran.only is None else BatchSpecs(spec.clouds.new_tensor([[ran.only]]), spec.streams)
                 )
             yield best, ran
 
-    def _run(self, trial: Trials, members: Sequence[int], sizes: Sequence[int]) -> Ran | None:
+    def _run(self, spec: BatchSpecs, members: Sequence[int], sizes: Sequence[int]) -> FullRunResult | None:
         """The smallest of a large batch of whole tiles stands in for it, unless that fails."""
         engine = self._full.engine
-        if len(members) > 1 and sum(sizes[at] for at in members) > SPARE_VOXELS and not selecting_steps(engine.chain):
+        if len(members) > 1 and sum(sizes[at] for at in members) > SPARE_VOXELS and not engine.chain.selecting_steps:
             smallest = min(members, key=sizes.__getitem__)
-            alone = Trials(trial.clouds.new_tensor([[smallest]]), trial.streams)
-            if not engine.failures(alone) and (ran := self._full.run(alone)) and not ran.breakage:
+            alone = BatchSpecs(spec.clouds.new_tensor([[smallest]]), spec.streams)
+            if not engine.failures(alone) and (ran := self._full.run(alone)) and not ran.tensor_failure:
                 return replace(ran, only=smallest)
-        return self._full.run(trial)
+        return self._full.run(spec)
 
     def try_idle_steps(self) -> Iterator[tuple[str, Failure | None]]:
         """Run a batch on which each step acts that has not yet, whether or not the replay had one.
@@ -77,9 +78,12 @@ class SpotCheck:
             assert self._sound is not None
             streams = draws.branch(self._sound.streams, torch.arange(_STREAMS_SEARCHED, device="cpu"))
             streams = streams[coin.comes_up(streams)][:MOST_BATCHES]
-            trials = Trials(self._sound.clouds.expand(len(streams), -1), streams)
-            failed = {each.trial for each in self._full.engine.failures(trials)} if len(trials) else set()
-            sound = next((at for at in range(len(trials)) if at not in failed), None)
-            ran = None if sound is None else self._full.run(trials[sound : sound + 1])
-            if not ran or ran.breakage:
-                yield self._full.engine.chain.name_of(coin.step), ran.breakage.failure if ran and ran.breakage else None
+            specs = BatchSpecs(self._sound.clouds.expand(len(streams), -1), streams)
+            failed = {each.spec for each in self._full.engine.failures(specs)} if len(specs) else set()
+            sound = next((at for at in range(len(specs)) if at not in failed), None)
+            ran = None if sound is None else self._full.run(specs[sound : sound + 1])
+            if not ran or ran.tensor_failure:
+                yield (
+                    self._full.engine.chain.name_of(coin.step),
+                    ran.tensor_failure.failure if ran and ran.tensor_failure else None,
+                )

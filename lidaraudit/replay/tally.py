@@ -1,9 +1,10 @@
 """Count one split's batches, and group the failed ones by cause. Memory does not grow with the epochs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,18 @@ from lidaraudit.results.replay import Cause, Centre, CloudTally, Failure, Outcom
 
 @dataclass(frozen=True)
 class FailedBatch:
+    """One batch of a run that failed."""
+
     split: str
     epoch: int
     batch: int
     clouds: tuple[int, ...]
     failure: Failure
     centres: tuple[Centre, ...] = ()
-    culprits: tuple[int, ...] = field(default=(), kw_only=True)
+    culprits: tuple[int, ...] = ()
     """Places in the batch, when the fault is known to lie in those clouds."""
+    record: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """What its runner needs to save it as a case."""
 
     @property
     def suspects(self) -> list[int]:
@@ -28,8 +33,8 @@ class FailedBatch:
         return list(dict.fromkeys([self.clouds[slot] for slot in slots] or self.clouds))
 
 
-class Tallier:
-    """Clouds are numbered as in `paths`. Batches must come in order."""
+class BatchCounter:
+    """Counts one split's batches, which must come in order. Clouds are numbered as in `paths`."""
 
     def __init__(self, paths: Sequence[Path], sizes: Sequence[int]) -> None:
         self.paths, self._sizes = paths, sizes

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from lidaraudit.config.settings import PathLike
 from lidaraudit.errors import AuditError
 from lidaraudit.report.compose import Report, compose
 from lidaraudit.report.github import as_annotations
@@ -11,8 +10,9 @@ from lidaraudit.report.json_report import as_json
 from lidaraudit.report.junit import as_junit
 from lidaraudit.report.text import Terminal
 from lidaraudit.results.audit import Audit
-from lidaraudit.spelling import unknown_name
+from lidaraudit.settings.values import PathLike
 from lidaraudit.storage import write_whole
+from lidaraudit.wording import unknown_name
 
 _HTML_SIGNATURE = b'<meta name="generator" content="lidaraudit">'
 

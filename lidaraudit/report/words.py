@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lidaraudit.spelling import counted, plural
+from lidaraudit.wording import counted, plural
 
 # Controls, line separators, text-direction overrides, undecodable bytes, and what XML forbids.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

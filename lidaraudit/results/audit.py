@@ -5,7 +5,7 @@ from enum import Enum, IntEnum
 from itertools import chain
 from pathlib import Path
 
-from lidaraudit.findings import Finding, Severity, Unknown
+from lidaraudit.results.findings import Finding, Severity, Unknown
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding, Unknown
+from lidaraudit.results.findings import Finding, Unknown
 
 Outcome = Literal["ok", "edgeless", "broken"]
 Point = tuple[float, float, float]
@@ -155,7 +155,7 @@ class ReplayResult:
     """Damaged clouds, and batches over the budget."""
     not_checked: tuple[str, ...]
     """Sentences that say what this run left out."""
-    seconds: float
+    seconds: float = 0.0
     full_batches: int = 0
     """Batches that also ran on the real tensors."""
     undercounted: tuple[str, ...] = ()

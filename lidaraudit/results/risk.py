@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding, Unknown
+from lidaraudit.results.findings import Finding, Unknown, unconfirmed_list
 from lidaraudit.results.replay import Failure, Point
-from lidaraudit.results.unknowns import unconfirmed_list
+from lidaraudit.settings.values import MAX_EFFORT
 
-Verdict = Literal["below", "above", "undecided"]
+RiskVerdict = Literal["below", "above", "undecided"]
 RemedyKind = Literal["override", "source", "data"]
-
-MAX_EFFORT = 1000
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Chance:
         """Of this or an independent event."""
         return Chance(*(min(p + q * (1 - p), 1.0) for p, q in zip(self._figures, other._figures, strict=True)))
 
-    def against(self, limit: float) -> Verdict:
+    def against(self, limit: float) -> RiskVerdict:
         return "below" if self.high <= limit else "above" if self.low > limit else "undecided"
 
     @property
@@ -134,7 +132,7 @@ class RiskResult:
     """The validation and test chains that are not in the forecast."""
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> RiskVerdict:
         return self.per_run.against(self.max_risk)
 
     @property

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from lidaraudit.findings import Finding, Unknown
+from lidaraudit.results.findings import Finding, Unknown
 
 Kind = Literal["tile", "cloud"]
 Footprint = tuple[float, float, float, float]

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lidaraudit.chain.crops import HopCrop, ShapedCrop
 from lidaraudit.progress import Progress
-from lidaraudit.replay.stage import Stage
-from lidaraudit.risk.cells import Cells, Surveyor
-from lidaraudit.risk.covers import coverable
-from lidaraudit.risk.deals import deals_of
+from lidaraudit.replay.prepare import PreparedSplit
+from lidaraudit.risk.cells import CellRefiner, CentreCells
+from lidaraudit.risk.distributions import distributions_of
 from lidaraudit.risk.kinds import kind_of
+from lidaraudit.risk.patches import coverable
 from lidaraudit.risk.strata import Stratum
 from lidaraudit.risk.thinning import Thinning, thinning_of
 
@@ -26,10 +25,10 @@ _SETTLED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
-class Survey:
+class CalculatedBound:
     strata: list[Stratum]
     thinning: Thinning | None = None
-    cells: Cells | None = None
+    cells: CentreCells | None = None
     work: int = 0
     cut_short: bool = False
     """The work ran out while the bound was too high and could still fall."""
@@ -40,29 +39,39 @@ class Survey:
 
 
 def survey(
-    stage: Stage, needed: float, effort: float, progress: Progress, earlier: Survey | None = None, most: int = 0
-) -> Survey:
+    prepared: PreparedSplit,
+    needed: float,
+    effort: float,
+    progress: Progress,
+    earlier: CalculatedBound | None = None,
+    most: int = 0,
+) -> CalculatedBound:
     """`needed` is the bound on the failures per epoch that would satisfy the caller.
 
     An `earlier` survey is of the same chain and clouds, in batches at least as large. The work goes on from its cells,
     and then stops as soon as the bound is what is needed. `most` replaces the usual limit on the work.
     """
-    thinning, rules = earlier.thinning if earlier else thinning_of(stage), stage.engine.chain.setting.rules
-    crop = thinning.outline.crop if thinning else None
-    deals = deals_of(stage.schedule, any_order=rules.shuffles_clouds or bool(crop and not crop.draw.per_cloud))
-    found = [(deal, thinning and kind_of(deal, thinning, stage)) for deal in deals]
-    plain, kinds = [Stratum(deal, math.inf) for deal, kind in found if not kind], [kind for _, kind in found if kind]
+    thinning, rules = earlier.thinning if earlier else thinning_of(prepared), prepared.engine.chain.traits.rules
+    crop = thinning.shape.crop if thinning else None
+    distributions = distributions_of(
+        prepared.schedule, any_order=rules.shuffles_clouds or bool(crop and not crop.draw.per_cloud)
+    )
+    found = [(distribution, thinning and kind_of(distribution, thinning, prepared)) for distribution in distributions]
+    plain, kinds = (
+        [Stratum(distribution, math.inf) for distribution, kind in found if not kind],
+        [kind for _, kind in found if kind],
+    )
     cells = earlier.cells if earlier else None
     if not thinning or not kinds:
-        return Survey(plain, thinning, cells)
-    surveyor = Surveyor(stage.engine, thinning)
+        return CalculatedBound(plain, thinning, cells)
+    surveyor = CellRefiner(prepared.engine, thinning)
     cells = cells or surveyor.first_cells()
-    if isinstance(crop, ShapedCrop) and not cells.minds_cover and any(kind.cover != "none" for kind in kinds):
+    if crop and crop.is_local and not cells.minds_cover and any(kind.cover != "none" for kind in kinds):
         # A first look at a cell of radius crops tells this at no extra cost.
-        ask = earlier or isinstance(crop, HopCrop)
-        cells = cells.minding_cover(coverable(stage.engine, crop, 1) if ask else np.ones(len(stage.paths), bool))
+        ask = earlier or crop.follows_edges
+        cells = cells.minding_cover(coverable(prepared.engine, crop, 1) if ask else np.ones(len(prepared.paths), bool))
     # K-hop crops take far more work to bound, which is wasted when a few plain trials find a crash.
-    usual = _FREE_WORK if isinstance(crop, HopCrop) else 4 * _FREE_WORK + _WORK_PER_CLOUD * len(stage.paths)
+    usual = _FREE_WORK if crop and crop.follows_edges else 4 * _FREE_WORK + _WORK_PER_CLOUD * len(prepared.paths)
     most = most or int(effort * usual)
     while True:
         terms = [term for kind in kinds for term in kind.terms(cells)]
@@ -71,7 +80,9 @@ def survey(
         settled = part.sum() <= _SETTLED_SHARE * bound
         if bound <= min(needed, NEGLIGIBLE) or left <= 0 or settled:
             strata = [*plain, *(stratum for kind in kinds for stratum in kind.strata(cells))]
-            return Survey(strata, thinning, cells, surveyor.work, cut_short=bool(bound > needed and not settled))
+            return CalculatedBound(
+                strata, thinning, cells, surveyor.work, cut_short=bool(bound > needed and not settled)
+            )
         cells = surveyor.refined(cells, _most_pressing(part, 4 * cells["work"], left))
         progress("Bounding the risk", min(surveyor.work, most), most)
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lidaraudit.chain.batches import Centres, Trials
-from lidaraudit.chain.crops import ShapedCrop
-from lidaraudit.chain.ragged import Workspace, arange, pick
 from lidaraudit.formats.cloud import ranges
-from lidaraudit.replay.engine import Engine
+from lidaraudit.risk.edge_survival import LEAST, edge_survival
 from lidaraudit.risk.patches import patcher_for
 from lidaraudit.risk.thinning import Thinning
-from lidaraudit.risk.witnesses import LEAST, testimony
+from lidaraudit.skeleton.batches import BatchSpecs, Centres
+from lidaraudit.skeleton.engine import Engine
+from lidaraudit.skeleton.ragged import Workspace, arange, pick
 
 _FIRST_SIZE = 1024  # centres in a cell before any is split
 _PIECES = 4
@@ -36,7 +35,7 @@ _CELL = np.dtype(
 
 
 @dataclass(frozen=True)
-class Cells:
+class CentreCells:
     """Sorted by cloud and then by node. Where there is a crop, every node of its level is in exactly one."""
 
     table: np.ndarray
@@ -55,46 +54,46 @@ class Cells:
         """Each cloud's centres."""
         return np.bincount(self["cloud"], self["count"]).astype(np.int64)
 
-    def minding_cover(self, doubtful: np.ndarray) -> Cells:
+    def minding_cover(self, doubtful: np.ndarray) -> CentreCells:
         """With every crop of the `doubtful` clouds taken to cover its cloud, until it is looked at again."""
         table = self.table.copy()
         table["covers"] = doubtful[self["cloud"]]
         table["cramped"] |= table["covers"] & (table["count"] == 1)
-        return Cells(table, minds_cover=True)
+        return CentreCells(table, minds_cover=True)
 
     @property
     def open(self) -> np.ndarray:
         return (self["count"] > 1) | self["cramped"]
 
 
-class Surveyor:
+class CellRefiner:
     def __init__(self, engine: Engine, thinning: Thinning) -> None:
         self._engine, self._thinning = engine, thinning
-        self._patcher = patcher_for(thinning.outline.crop)
+        self._patcher = patcher_for(thinning.shape.crop)
         self._level = self._patcher.crop.draw.level
         self._pacer = engine.pacer()
         self.work = 0
 
-    def first_cells(self) -> Cells:
+    def first_cells(self) -> CentreCells:
         """Not looked at yet: each has the bound that always holds."""
         summaries = self._engine.skeletons.summaries
         whole = np.zeros(len(summaries), _CELL)
         whole["cloud"], whole["count"] = np.arange(len(whole)), [summary.nodes[self._level] for summary in summaries]
         whole["patch"], whole["danger"] = self._patcher.first_widths(self._engine.skeletons), 1
-        if not isinstance(self._thinning.outline.crop, ShapedCrop):  # one cell stands for the cloud
+        if not self._thinning.shape.has_local_crop:  # one cell stands for the cloud
             whole["first"], whole["count"] = whole["count"] // 2, 1
         cells = _split(whole, np.full(len(whole), _FIRST_SIZE * _PIECES))
         cells["cramped"] = cells["count"] == 1
-        return Cells(cells)
+        return CentreCells(cells)
 
-    def refined(self, cells: Cells, chosen: np.ndarray) -> Cells:
+    def refined(self, cells: CentreCells, chosen: np.ndarray) -> CentreCells:
         """With the marked cells split, or looked at more widely."""
         old = cells.table[chosen]
         wider = old["cramped"] & ~(old["covers"] & (old["count"] > 1))
         old["patch"] *= np.where(wider, _GROWTH, 1)
         new = _split(old, np.where(wider, old["count"], -(-old["count"] // _PIECES)))
         clouds = torch.from_numpy(new["cloud"].copy())
-        numbered = Trials(clouds[:, None], arange(len(new), clouds)).to(self._engine.skeletons.device)
+        numbered = BatchSpecs(clouds[:, None], arange(len(new), clouds)).to(self._engine.skeletons.device)
         pieces = self._pacer.map(lambda piece, room: self._looked_at(new[piece.streams.cpu().numpy()], room), numbered)
         new = np.concatenate([piece for _, piece in pieces])
         self.work += int(new["work"].sum())
@@ -106,15 +105,15 @@ class Surveyor:
         cloud, first, count, patch, covers = (
             torch.from_numpy(cells[name].copy()).to(device) for name in ("cloud", "first", "count", "patch", "covers")
         )
-        batches = self._engine.start(Trials(cloud[:, None], torch.zeros_like(cloud)), workspace)
+        batches = self._engine.start(BatchSpecs(cloud[:, None], torch.zeros_like(cloud)), workspace)
         number, zero = arange(len(cloud), cloud), torch.zeros_like(cloud)
         node = pick(batches.skeletons.levels[self._level].start, cloud) + first
         centres = Centres(self._level, number, zero, number, zero, cloud, node)
         patches = self._patcher.patches(batches, centres, count, patch, covers)
         inside = patches.inside
-        found = testimony(inside, self._thinning.keeps)
+        found = edge_survival(inside, self._thinning.keeps)
         danger = torch.stack([found.best(level)[0] for level in inside.levels]).amax(0).clamp(min=LEAST)
-        top_nodes = inside.counts(batches.setting.top).double()
+        top_nodes = inside.counts(batches.traits.top).double()
         danger = danger.maximum(self._thinning.per_top_node**top_nodes * (top_nodes < self._thinning.top_nodes))
         cells["danger"] = np.minimum(cells["danger"], danger.cpu().numpy())
         cells["covers"], cells["cramped"] = patches.covers.cpu().numpy(), patches.cramped.cpu().numpy()

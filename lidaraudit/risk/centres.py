@@ -3,53 +3,51 @@
 import numpy as np
 import torch
 
-from lidaraudit.chain.actions import RecordSizes, ShrinkSuperpoints
-from lidaraudit.chain.crops import Crop
 from lidaraudit.formats.cloud import ranges
-from lidaraudit.replay.stage import Stage
+from lidaraudit.replay.prepare import PreparedSplit
 from lidaraudit.results.risk import DangerousCentre
-from lidaraudit.risk.cells import Cells
+from lidaraudit.risk.cells import CentreCells
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.given import Chosen, run_batches
-from lidaraudit.risk.nodes import nodes_of, positions_of
+from lidaraudit.risk.fixed_centres import FixedCentres, run_batches
+from lidaraudit.skeleton.crops import Crop
 
 _SCREENING, _MEASURING = 8, 48  # trials per centre
 _HARMLESS = 0.01  # a cell with less danger is not tried
 _OUTLINE_POINTS = 1500
 
 
-def centre_level(stage: Stage) -> int | None:
+def centre_level(prepared: PreparedSplit) -> int | None:
     """None when the chain has no crop, or drops nodes before its first."""
-    for _, action in stage.engine.chain.actions():
+    for _, action in prepared.engine.chain.actions():
         if isinstance(action, Crop):
             return action.draw.level
-        if not (action.only_edges or isinstance(action, RecordSizes | ShrinkSuperpoints)):
+        if not (action.only_edges or action.keeps_superpoints):
             break
     return None
 
 
 def dangerous_centres(
-    stage: Stage, cloud: int, cells: Cells | None, work: float, copies: int = 1
+    prepared: PreparedSplit, cloud: int, cells: CentreCells | None, work: float, copies: int = 1
 ) -> tuple[DangerousCentre, ...]:
     """When `work` does not reach to every centre, those with the highest bound go first. `copies` fill the batch."""
-    level, skeletons = centre_level(stage), stage.engine.skeletons
+    level, skeletons = centre_level(prepared), prepared.engine.skeletons
     if level is None:
         return ()
-    random = np.random.default_rng((stage.schedule.seed, cloud))
-    trials = int(work / Costs(stage).of_one_crop(cloud) / 2)
+    random = np.random.default_rng((prepared.schedule.seed, cloud))
+    trials = int(work / Costs(prepared).of_one_crop(cloud) / 2)
     nodes = random.permutation(skeletons.summaries[cloud].nodes[level]) if cells is None else _suspects(cells, cloud)
     nodes = nodes[: trials // _SCREENING]
-    nodes = nodes[_failures(stage, random, [cloud] * copies, nodes, _SCREENING) > 0]
+    nodes = nodes[_failures(prepared, random, [cloud] * copies, nodes, _SCREENING) > 0]
     repeats = int(np.clip(trials // max(len(nodes), 1), _SCREENING, _MEASURING))
-    chances = _failures(stage, random, [cloud] * copies, nodes, repeats) / repeats
-    node = nodes_of(skeletons, level, cloud)[torch.tensor(nodes, device=skeletons.device)]
+    chances = _failures(prepared, random, [cloud] * copies, nodes, repeats) / repeats
+    node = skeletons.nodes_of(level, cloud)[torch.tensor(nodes, device=skeletons.device)]
     world = skeletons.world(level, torch.full_like(node, cloud), node)
     found = zip(skeletons.levels[level]["stored"][node].tolist(), world.tolist(), chances.tolist(), strict=True)
     centres = (DangerousCentre(level, stored, (x, y, z), chance) for stored, (x, y, z), chance in found if chance)
     return tuple(sorted(centres, key=lambda centre: (-centre.chance, centre.node)))
 
 
-def _suspects(cells: Cells, cloud: int) -> np.ndarray:
+def _suspects(cells: CentreCells, cloud: int) -> np.ndarray:
     danger = np.maximum(cells["danger"], cells["covers"])
     mine = np.flatnonzero((cells["cloud"] == cloud) & (danger >= _HARMLESS))
     mine = mine[np.lexsort((cells["count"][mine], -danger[mine]))]
@@ -57,14 +55,14 @@ def _suspects(cells: Cells, cloud: int) -> np.ndarray:
 
 
 def _failures(
-    stage: Stage, random: np.random.Generator, batch: list[int], nodes: np.ndarray, repeats: int
+    prepared: PreparedSplit, random: np.random.Generator, batch: list[int], nodes: np.ndarray, repeats: int
 ) -> np.ndarray:
-    chosen = Chosen(np.zeros(1, np.int64), np.repeat(nodes, repeats)[:, None])
-    failures = run_batches(stage.engine, random, np.tile(batch, (len(chosen.nodes), 1)), chosen)
-    return np.bincount(np.array([each.trial // repeats for each in failures], np.int64), minlength=len(nodes))
+    chosen = FixedCentres(np.zeros(1, np.int64), np.repeat(nodes, repeats)[:, None])
+    failures = run_batches(prepared.engine, random, np.tile(batch, (len(chosen.nodes), 1)), chosen)
+    return np.bincount(np.array([each.spec // repeats for each in failures], np.int64), minlength=len(nodes))
 
 
-def outline(stage: Stage, cloud: int) -> tuple[tuple[float, float], ...]:
-    skeletons = stage.engine.skeletons
-    xy = positions_of(skeletons, 1, cloud)[:, :2] + np.array(skeletons.summaries[cloud].offset[:2])
+def cloud_outline(prepared: PreparedSplit, cloud: int) -> tuple[tuple[float, float], ...]:
+    skeletons = prepared.engine.skeletons
+    xy = skeletons.positions_of(1, cloud)[:, :2] + np.array(skeletons.summaries[cloud].offset[:2])
     return tuple((x, y) for x, y in xy[:: -(-len(xy) // _OUTLINE_POINTS)].tolist())

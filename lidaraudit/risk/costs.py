@@ -2,29 +2,23 @@
 
 import numpy as np
 
-from lidaraudit.chain.crops import Crop, HopCrop, RadiusCrop
-from lidaraudit.replay.stage import Stage
+from lidaraudit.replay.prepare import PreparedSplit
 
 _BATCH = 100
-_NODES_PER_SQUARED_HOP = 20
 _FREE_EDGES = 4  # per node, before they take more work than the nodes do
 _STEERING = 5  # times the work of a plain trial
 
 
 class Costs:
-    def __init__(self, stage: Stage) -> None:
-        chain, summaries = stage.engine.chain, stage.engine.skeletons.summaries
-        crop = next((action for _, action in chain.actions() if isinstance(action, Crop)), None)
+    def __init__(self, prepared: PreparedSplit) -> None:
+        chain, summaries = prepared.engine.chain, prepared.engine.skeletons.summaries
+        crop = next((crop for _, crop in chain.crops()), None)
         nodes = np.array([summary.nodes[1] for summary in summaries], np.float64)
         self._whole, self._cropped, self._crops, self._across = nodes, 0 * nodes, 0, False
-        if isinstance(crop, HopCrop):
-            self._cropped = np.minimum(nodes, _NODES_PER_SQUARED_HOP * crop.hops**2)
-        elif isinstance(crop, RadiusCrop):
-            areas = np.array([summary.area for summary in summaries]).clip(1e-9)
-            self._cropped = (nodes * np.minimum(np.pi * crop.radius**2 / areas, 1)).clip(0, crop.nearest)
-            self._across = chain.setting.rules.crops_across_clouds
-        if isinstance(crop, HopCrop | RadiusCrop):
+        if crop and crop.is_local:
             self._whole, self._crops = nodes * bool(crop.draw.weights.kinds), crop.draw.k
+            self._cropped = crop.typical_nodes(nodes, np.array([summary.area for summary in summaries]))
+            self._across = crop.spans_clouds(chain.traits.rules)
         edges = np.array([sum(summary.edges[1:]) for summary in summaries])
         self._edge_work = np.maximum(edges / (_FREE_EDGES * nodes), 1)
 

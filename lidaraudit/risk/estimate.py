@@ -8,19 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import betaincinv
 
-from lidaraudit.chain.actions import AddLoops, MirrorEdges, Raise, RecordSizes, ShrinkSuperpoints
-from lidaraudit.config.training import STAGES
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress
-from lidaraudit.replay.stage import Stage
+from lidaraudit.replay.prepare import PreparedSplit
 from lidaraudit.results.replay import Failure
-from lidaraudit.results.risk import Chance, Verdict
-from lidaraudit.risk.bound import Survey, survey
+from lidaraudit.results.risk import Chance, RiskVerdict
+from lidaraudit.risk.bound import CalculatedBound, survey
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.given import run_batches
-from lidaraudit.risk.options import RiskOptions
-from lidaraudit.risk.samples import UNSEEN, Sample, interval
-from lidaraudit.risk.strata import Hit, Stratum
+from lidaraudit.risk.fixed_centres import run_batches
+from lidaraudit.risk.samples import UNSEEN, StratumSample, interval
+from lidaraudit.risk.strata import Stratum, WeightedFailure
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.config.training import STAGES
 
 # The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
@@ -33,19 +32,18 @@ _PILOT_ERROR = 0.25
 _ACCEPTABLE_ERROR = 0.1  # enough for a risk that is below the limit either way
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
 _OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
-_BATCHES_AT_ONCE = 1 << 12
 _PILOT, _AFRESH, _WHOLE_EPOCHS, _OTHER_LAST_BATCH, _CLOSER = range(5)  # what a seed is for
 
 
 @dataclass
-class Estimate:
+class SplitEstimate:
     """Filled in as the work goes on, so that it is valid whenever Ctrl-C comes."""
 
-    stage: Stage
-    survey: Survey | None = None
-    samples: list[Sample] = field(default_factory=list)
+    prepared: PreparedSplit
+    survey: CalculatedBound | None = None
+    samples: list[StratumSample] = field(default_factory=list)
     trials: int = 0
-    certain: list[Hit] | None = None
+    certain: list[WeightedFailure] | None = None
     """The failures of every epoch, when nothing is left to chance."""
     whole_epochs: tuple[int, int] = (0, 0)
     """Those replayed plainly that crashed, and all of them."""
@@ -55,12 +53,12 @@ class Estimate:
         if self.certain is not None:
             return Chance(*[float(sum(hit.failure.silent == silent for hit in self.certain))] * 3)
         if not self.samples:
-            return Chance(high=self.stage.schedule.per_epoch)
+            return Chance(high=self.prepared.schedule.per_epoch)
         return interval([sample.moments(silent=silent) for sample in self.samples])
 
     def per_epoch(self) -> Chance:
         """Of at least one crash."""
-        rate, batches = self.rate(), self.stage.schedule.per_epoch
+        rate, batches = self.rate(), self.prepared.schedule.per_epoch
         if self.certain is not None:
             return Chance(*[min(rate.estimate, 1.0)] * 3)
         # The rate itself is the upper limit: it would be reached if no two crashes shared an epoch.
@@ -73,7 +71,7 @@ class Estimate:
         counted = Chance(crashed / epochs, float(betaincinv(crashed, epochs - crashed + 1, 0.025)), high)
         return min(chance, counted, key=lambda each: each.high - each.low)
 
-    def crashes(self) -> Iterator[tuple[Hit, float]]:
+    def crashes(self) -> Iterator[tuple[WeightedFailure, float]]:
         """Each with the crashes per epoch that it stands for."""
         weighted = [(hit, hit.weight / sample.tries) for sample in self.samples for hit in sample.hits]
         return (pair for pair in [*weighted, *((hit, 1.0) for hit in self.certain or ())] if not pair[0].failure.silent)
@@ -90,21 +88,21 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, estimate: Estimate, limit: float, options: RiskOptions, progress: Progress) -> None:
+    def __init__(self, estimate: SplitEstimate, limit: float, settings: Settings, progress: Progress) -> None:
         """`limit` is the chance per epoch to decide against."""
-        self.estimate, self.limit, self.options, self.progress = estimate, limit, options, progress
-        self.stage, self.work = estimate.stage, 0
-        schedule = self.stage.schedule
-        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self.stage.split)
+        self.estimate, self.limit, self.settings, self.progress = estimate, limit, settings, progress
+        self.prepared, self.work = estimate.prepared, 0
+        schedule = self.prepared.schedule
+        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self.prepared.split)
         if schedule.only_last:  # so that these tries share no numbers with those of the run as counted
             self._seed += _OTHER_LAST_BATCH, schedule.batch_size
-        self._costs = Costs(self.stage)
+        self._costs = Costs(self.prepared)
 
     def run(self) -> None:
         estimate = self.estimate
         if self._settled_without_chance():
             return
-        estimate.survey = survey(self.stage, self.limit / _BOUND_ROOM, self.options.effort, self.progress)
+        estimate.survey = survey(self.prepared, self.limit / _BOUND_ROOM, self.settings.effort, self.progress)
         try:
             self._pilot(estimate.survey, [], self._pilot_budget)
         except AuditError:  # A whole batch does not fit the memory, which calculation may have made needless.
@@ -112,11 +110,11 @@ class Estimator:
                 raise
             return
         self._measure_afresh()
-        if estimate.rate().estimate > _OFTEN and self.stage.schedule.per_epoch > 1:
+        if estimate.rate().estimate > _OFTEN and self.prepared.schedule.per_epoch > 1:
             self._replay_whole_epochs()
         self._grow(lambda: _DECIDING if self._verdict() == "undecided" and not estimate.whole_epochs[1] else 0)
 
-    def decide(self, beside: list[Sample], earlier: Survey | None) -> None:
+    def decide(self, beside: list[StratumSample], earlier: CalculatedBound | None) -> None:
         """As `run`, but it stops once the risk is below the limit.
 
         `beside` are samples of the epoch's other batches. They count too, and may get more tries.
@@ -126,13 +124,13 @@ class Estimator:
             return
         room = self.limit - (interval([sample.moments() for sample in beside]).high if beside else 0)
         needed = max(room / 2, self.limit / _BOUND_ROOM)
-        estimate.survey = survey(self.stage, needed, self.options.effort, self.progress, earlier)
+        estimate.survey = survey(self.prepared, needed, self.settings.effort, self.progress, earlier)
         self._pilot(estimate.survey, beside, lambda: 0 if self._verdict() == "below" else self._pilot_budget())
         if self._verdict() != "below":
             self._measure_afresh()
             self._grow(lambda: _DECIDING if self._verdict() == "undecided" else 0)
 
-    def _pilot(self, found: Survey, beside: list[Sample], budget: Callable[[], int]) -> None:
+    def _pilot(self, found: CalculatedBound, beside: list[StratumSample], budget: Callable[[], int]) -> None:
         """Try the strata. When a first look finds no crash and decides nothing, lower their bound and start again."""
         estimate = self.estimate
         estimate.samples = [*beside, *self._new_samples(found.strata, _PILOT)]
@@ -142,35 +140,34 @@ class Estimator:
                 estimate.survey, estimate.samples = closer, [*beside, *self._new_samples(closer.strata, _CLOSER)]
         self._grow(budget)
 
-    def _closer(self, found: Survey) -> Survey | None:
+    def _closer(self, found: CalculatedBound) -> CalculatedBound | None:
         """Go on with a survey for as long as it has had less work than the tries would then need to decide."""
-        closer, spent, effort = found, found.work, self.options.effort
+        closer, spent, effort = found, found.work, self.settings.effort
         most, each = int(_BOUNDING * effort), UNSEEN * self._costs.typical_steered()
         while closer.cut_short and spent < most and spent * self.limit < closer.bound * each:
             work = min(spent // 2 + 1, most - spent)
-            closer = survey(self.stage, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
+            closer = survey(self.prepared, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
             spent += closer.work
         self.work += spent - found.work
         return None if closer is found else closer
 
-    def _new_samples(self, strata: Iterable[Stratum], purpose: int) -> list[Sample]:
-        return [Sample(stratum, (*self._seed, purpose, number)) for number, stratum in enumerate(strata)]
+    def _new_samples(self, strata: Iterable[Stratum], purpose: int) -> list[StratumSample]:
+        return [StratumSample(stratum, (*self._seed, purpose, number)) for number, stratum in enumerate(strata)]
 
     def _settled_without_chance(self) -> bool:
         """Whether the chain draws nothing, and the order of the clouds does not matter either."""
-        engine, schedule = self.stage.engine, self.stage.schedule
-        fixed = RecordSizes | ShrinkSuperpoints | Raise | MirrorEdges | AddLoops
-        if not all(isinstance(action, fixed) for _, action in engine.chain.without_late_edge_work().actions()):
+        engine, schedule = self.prepared.engine, self.prepared.schedule
+        if any(action.is_random for _, action in engine.chain.without_late_edge_work().actions()):
             return False
         in_order = schedule.batching == "sequential"
-        clouds = schedule.trials(0, 1).clouds.numpy() if in_order else np.arange(len(schedule.sizes))[:, None]
+        clouds = schedule.specs(0, 1).clouds.numpy() if in_order else np.arange(len(schedule.sizes))[:, None]
         failures = run_batches(engine, np.random.default_rng(self._seed), clouds, None)
         if failures and not in_order:  # clouds that each pass alone pass together, but others may save one that fails
             return False
-        self.estimate.certain = [Hit.of(each, 1, clouds) for each in failures]
+        self.estimate.certain = [WeightedFailure.of(each, 1, clouds) for each in failures]
         return True
 
-    def _verdict(self) -> Verdict:
+    def _verdict(self) -> RiskVerdict:
         return self.estimate.per_epoch().against(self.limit)
 
     def _growth_for(self, error: float) -> float:
@@ -183,39 +180,41 @@ class Estimator:
 
     def _pilot_budget(self) -> int:
         rate = self.estimate.rate()
-        if self._growth_for(max(_PILOT_ERROR, self.options.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
+        if self._growth_for(max(_PILOT_ERROR, self.settings.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
             return 0
         return _DECIDING if self._verdict() == "undecided" else _MEASURING if rate.seen else _LOOKING
 
     def _grow(self, budget: Callable[[], int]) -> None:
         """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
 
-        def each(sample: Sample) -> float:
-            return sample.work / sample.tries if sample.tries else self._costs.typical(sample.stratum.deal.width)
+        def each(sample: StratumSample) -> float:
+            return (
+                sample.work / sample.tries if sample.tries else self._costs.typical(sample.stratum.distribution.width)
+            )
 
-        def gain(sample: Sample) -> float:
+        def gain(sample: StratumSample) -> float:
             return sample.moments().doubt / (each(sample) * max(sample.tries, _FIRST_TRIES))
 
-        while (left := (most := int(budget() * self.options.effort)) - self.work) > 0:
+        while (left := (most := int(budget() * self.settings.effort)) - self.work) > 0:
             sample = max(self.estimate.samples, key=gain)
             work = min(max(sample.work, _LEAST_ROUND), left)
             self._extend(sample, max(int(work / each(sample)), _FIRST_TRIES), most)
 
-    def _extend(self, sample: Sample, tries: int, most: int) -> None:
+    def _extend(self, sample: StratumSample, tries: int, most: int) -> None:
         end = sample.tries + tries
         while sample.tries < end:
             spent, batches = sample.work, sample.batches
-            sample.extend(self.stage.engine, self._costs, end - sample.tries)
+            sample.extend(self.prepared.engine, self._costs, end - sample.tries)
             self.work += sample.work - spent
             self.estimate.trials += sample.batches - batches
             self.progress("Trying batches", min(self.work, most), most)
 
     def _measure_afresh(self) -> None:
         """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
-        pilot, most = self.estimate.samples, _MEASURING * self.options.effort
+        pilot, most = self.estimate.samples, _MEASURING * self.settings.effort
         if not self.estimate.rate().seen or (affordable := most / (work := sum(each.work for each in pilot))) < 1:
             return
-        error = max(self.options.precision, _ACCEPTABLE_ERROR if self._verdict() == "below" else 0)
+        error = max(self.settings.precision, _ACCEPTABLE_ERROR if self._verdict() == "below" else 0)
         scale = min(max(self._growth_for(error), 1), affordable)
         fresh = self._new_samples((old.stratum for old in pilot), _AFRESH)
         end = int(self.work + work * scale)
@@ -226,18 +225,18 @@ class Estimator:
     def _replay_whole_epochs(self) -> None:
         """Crashes are common, so count the epochs that have one."""
         schedule = replace(
-            self.stage.schedule, seed=int(np.random.default_rng((*self._seed, _WHOLE_EPOCHS)).integers(2**62))
+            self.prepared.schedule, seed=int(np.random.default_rng((*self._seed, _WHOLE_EPOCHS)).integers(2**62))
         )
         chance = min(self.estimate.per_epoch().estimate, 0.9)
-        wanted = max((1 - chance) / (chance * self.options.precision**2), _FEWEST_EPOCHS)
+        wanted = max((1 - chance) / (chance * self.settings.precision**2), _FEWEST_EPOCHS)
         cost = schedule.per_epoch * self._costs.typical(min(schedule.batch_size, schedule.dealt))
         rate = self.estimate.rate()
-        epochs, crashed = int(min(wanted, _MEASURING * self.options.effort / cost)), 0
+        epochs, crashed = int(min(wanted, _MEASURING * self.settings.effort / cost)), 0
         if epochs * self.estimate.per_epoch().high * min(rate.estimate, 1) ** 2 < 1:  # too few to improve on the rate
             return
-        for first, trials in schedule.blocks(epochs, _BATCHES_AT_ONCE):
-            failures = self.stage.engine.failures(trials)
-            crashed += len({each.trial // schedule.per_epoch for each in failures if not each.failure.silent})
+        for first, trials in schedule.blocks(epochs):
+            failures = self.prepared.engine.failures(trials)
+            crashed += len({each.spec // schedule.per_epoch for each in failures if not each.failure.silent})
             self.estimate.trials += len(trials)
             self.estimate.whole_epochs = crashed, (first + len(trials)) // schedule.per_epoch
             self.progress("Replaying whole epochs", self.estimate.whole_epochs[1], epochs)

@@ -6,13 +6,13 @@ integral of `S(t) ** j`.
 
 import numpy as np
 
-from lidaraudit.risk.cells import Cells
+from lidaraudit.risk.cells import CentreCells
 
 
 class Ranking:
     """Each cloud's cells, the most dangerous first, for `crops` joined crops."""
 
-    def __init__(self, cells: Cells, danger: np.ndarray, crops: int) -> None:
+    def __init__(self, cells: CentreCells, danger: np.ndarray, crops: int) -> None:
         self._cells, self._order = cells, np.lexsort((-danger, cells["cloud"]))
         self._ends = np.cumsum(cells["count"][self._order])
         self._starts = np.cumsum(cells.sizes) - cells.sizes

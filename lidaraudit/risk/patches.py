@@ -4,32 +4,37 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
-from lidaraudit.chain.batches import Batches, Centres
-from lidaraudit.chain.centres import CentreDraw
-from lidaraudit.chain.crops import MAX_RADIUS, Crop, Found, HopCrop, RadiusCrop, Searches, Walk
-from lidaraudit.chain.ragged import bounds, paired, pick, unpaired
-from lidaraudit.chain.skeletons import Ball, Skeletons
-from lidaraudit.chain.weights import Weights
-from lidaraudit.formats.skeleton import BLOCK
-
-MARGIN = 1e-3
-"""Of the radius, against rounding in float32."""
+from lidaraudit.skeleton.batches import Batches, BatchSpecs, Centres, Rows
+from lidaraudit.skeleton.build import BLOCK
+from lidaraudit.skeleton.crops import (
+    MAX_RADIUS,
+    BreadthFirstSearch,
+    Crop,
+    FoundNodes,
+    HopCrop,
+    RadiusCrop,
+    Searches,
+)
+from lidaraudit.skeleton.engine import Engine
+from lidaraudit.skeleton.links import MARGIN, link_level, may_cover
+from lidaraudit.skeleton.ragged import Workspace, arange, bounds, paired, pick, unpaired
+from lidaraudit.skeleton.sampling import CentreDraw, Weights
+from lidaraudit.skeleton.skeletons import Ball, Skeletons
 
 _FIRST_TOP_NODES = 16  # aimed at in a cell's first patch
 _LEAST_RADIUS = 0.1
 _SEARCHED_PER_CENTRE = 64  # nodes, before a cell's centres are taken to be too far apart to share a patch
 _WHOLE_CLOUD = RadiusCrop(CentreDraw(1, 1, Weights(), per_cloud=True), True, MAX_RADIUS, nearest=None, cylindrical=True)
 
-
-def link_level(level: int, top: int) -> int:
-    """SPT 3 gets its links back when a crop at `level` leaves out a node of this level."""
-    return max(top - 1, level)
+_SPARE_ANCHORS = 4  # some turn out to be too large or too near another
+_MOST_ANCHORS = 64
 
 
 @dataclass(frozen=True)
-class Patches:
+class CellPatches:
     """One for each cell."""
 
     inside: Batches
@@ -50,7 +55,7 @@ class RadiusPatcher:
         areas = [_FIRST_TOP_NODES * summary.area / (np.pi * summary.nodes[-1]) for summary in skeletons.summaries]
         return np.sqrt(areas).clip(_LEAST_RADIUS)
 
-    def patches(self, batches: Batches, first: Centres, count: Tensor, width: Tensor, covers: Tensor) -> Patches:
+    def patches(self, batches: Batches, first: Centres, count: Tensor, width: Tensor, covers: Tensor) -> CellPatches:
         """Each cell has a batch of its own, and `count` centres from `first` on. `covers` is what was known so far."""
         radius, exact = self.crop.radius, self.crop.ball(batches, first, Searches.own(first))
         middle, spread = enclosing(batches, first.level, first.node, count, exact.axes)
@@ -64,7 +69,7 @@ class RadiusPatcher:
             covers, cost = self._may_cover(batches, first, Ball(middle, outer, exact.axes), covers, count > 1)
             work += cost
         cramped = (width < shared) & (inner > 0) & (inside.counts(1) < batches.counts(1))
-        return Patches(inside, cramped, covers, work)
+        return CellPatches(inside, cramped, covers, work)
 
     def _within_nearest(self, batches: Batches, ball: Ball, radius: Tensor, spread: Tensor) -> Tensor:
         """`radius`, or -1 where some centre of the cell may have more than `k_max` nodes that are nearer."""
@@ -86,8 +91,7 @@ class RadiusPatcher:
         """Whether a crop may cover its cloud, and the work that it took to tell."""
         if centres.level == 1:  # the core is made of that level's positions
             xy, core = outer.centre[:, :2].double(), pick(batches.skeletons.core, centres.cloud)
-            reach = outer.squared_radius.double().sqrt()[:, None] * (1 + MARGIN)
-            doubtful = doubtful & ((xy - core[:, :2] <= reach) & (core[:, 2:] - xy <= reach)).all(1)
+            doubtful = doubtful & may_cover(core, xy, outer.squared_radius.double().sqrt()[:, None])
         covers, work = torch.zeros_like(doubtful), torch.zeros_like(centres.node)
         for asked, nearest in ((doubtful & several, False), (doubtful & ~several, True)):
             ball = replace(outer, squared_radius=torch.where(asked, outer.squared_radius, -1))
@@ -106,7 +110,7 @@ class HopPatcher:
         level = self.crop.draw.level
         return np.sqrt([_FIRST_TOP_NODES * each.nodes[level] / each.nodes[-1] for each in skeletons.summaries])
 
-    def patches(self, batches: Batches, first: Centres, count: Tensor, width: Tensor, covers: Tensor) -> Patches:
+    def patches(self, batches: Batches, first: Centres, count: Tensor, width: Tensor, covers: Tensor) -> CellPatches:
         """As for a radius, with hops for distance. A cell's middle is its centre with the most neighbours."""
         cell, node = batches.workspace.expand(first.node, count)
         starts = batches.skeletons.levels[first.level]["neighbour_start"]
@@ -114,21 +118,24 @@ class HopPatcher:
         middle = unpaired(torch.zeros_like(count).scatter_reduce_(0, cell, ranked, "amax"))[1]
         shared, work = self._shared_hops(batches, first, count, middle)
         exact = covers & (count == 1)  # only a centre's whole crop tells whether it covers its cloud
-        walk, cramped = Walk.over_whole_clouds(batches, first.level, first.batch, middle), torch.zeros_like(exact)
+        walk, cramped = (
+            BreadthFirstSearch.over_whole_clouds(batches, first.level, first.batch, middle),
+            torch.zeros_like(exact),
+        )
         for done in range(self.crop.hops):
             going = (shared > done) & (_per_search(walk.frontier, len(count)) > 0)
             cramped |= going & ~exact & (_per_search(walk.seen, len(count)) >= width**2)
             if not walk.hop(going & ~cramped):
                 break
-        inside = self.crop.regrown(batches, first, Found(Searches.own(first), *unpaired(walk.seen)))
-        return Patches(inside, cramped, torch.where(exact, _covering(inside, batches, first.level), covers), work)
+        inside = self.crop.regrown(batches, first, FoundNodes(Searches.own(first), *unpaired(walk.seen)))
+        return CellPatches(inside, cramped, torch.where(exact, _covering(inside, batches, first.level), covers), work)
 
     def _shared_hops(self, batches: Batches, first: Centres, count: Tensor, middle: Tensor) -> tuple[Tensor, Tensor]:
         """How many hops from the middle are in every crop of the cell, and the work that it took to tell.
 
         It is also 0 when the crops may share nothing: the middle alone has no edge, so it proves nothing.
         """
-        walk, hops = Walk.over_whole_clouds(batches, first.level, first.batch, middle), self.crop.hops
+        walk, hops = BreadthFirstSearch.over_whole_clouds(batches, first.level, first.batch, middle), self.crop.hops
         low, high = paired(first.batch, first.node), paired(first.batch, first.node + count)
         shared, going = torch.where(count == 1, hops, 0), count > 1
         for done in range(1, hops):
@@ -148,7 +155,7 @@ def patcher_for(crop: Crop | None) -> RadiusPatcher | HopPatcher:
 
 
 def _covering(crops: Batches, whole: Batches, level: int) -> Tensor:
-    at = link_level(level, whole.setting.top)
+    at = link_level(level, whole.traits.top)
     return crops.counts(at) == whole.counts(at)
 
 
@@ -169,3 +176,59 @@ def enclosing(batches: Batches, level: int, first: Tensor, count: Tensor, axes: 
     middle = torch.where(low == high, low, (low + high) / 2)
     distance = (position - pick(middle, cell))[:, :axes].double().square_().sum(1)
     return middle, torch.segment_reduce(distance, "max", lengths=count).sqrt_()
+
+
+def coverable(engine: Engine, crop: Crop, crops: int) -> np.ndarray:
+    """For each cloud, False when that many crops surely leave out one of its anchors."""
+    skeletons = engine.skeletons
+    doubtful = np.ones(len(skeletons.summaries), bool)
+    if crops == 1 and isinstance(crop, RadiusCrop) and crop.draw.level == 1:  # the summaries often tell
+        core = skeletons.core  # no place is nearer to all four of its sides than its middle is
+        doubtful = may_cover(core, (core[:, :2] + core[:, 2:]) / 2, crop.radius).cpu().numpy()
+    for cloud in np.flatnonzero(doubtful).tolist() if crops < _MOST_ANCHORS else ():
+        doubtful[cloud] = _anchors_apart(engine, crop, cloud, crops + 1 + _SPARE_ANCHORS) <= crops
+    return doubtful
+
+
+def _anchors_apart(engine: Engine, crop: Crop, cloud: int, tried: int) -> int:
+    """How many anchors were found of which no crop reaches two."""
+    skeletons, level = engine.skeletons, link_level(crop.draw.level, engine.skeletons.top)
+    spread = torch.tensor(_farthest_points(skeletons.positions_of(level, cloud)[:, :2], tried)).to(skeletons.device)
+    batches = engine.start(BatchSpecs(spread.new_full((1, 1), cloud), spread.new_zeros(1)), Workspace())
+    anchors = spread + skeletons.levels[level].start[cloud]
+    near = _near(crop, batches, batches.family(level, arange(tried, anchors), anchors)[crop.draw.level], tried)
+    apart: list[int] = []
+    for anchor in range(tried):
+        if not near[anchor, apart].any():
+            apart.append(anchor)
+    return len(apart)
+
+
+def _farthest_points(xy: np.ndarray, count: int) -> list[int]:
+    """Each as far as can be from those before it. They repeat when there are too few."""
+    x, y = np.ascontiguousarray(xy.T, np.float64)
+    chosen, squared = [int(((x - x.mean()) ** 2 + (y - y.mean()) ** 2).argmax())], np.full(len(x), np.inf)
+    while len(chosen) < count:
+        squared = np.minimum(squared, (x - x[chosen[-1]]) ** 2 + (y - y[chosen[-1]]) ** 2)
+        chosen.append(int(squared.argmax()))
+    return chosen
+
+
+def _near(crop: Crop, batches: Batches, rows: Rows, anchors: int) -> np.ndarray:
+    """For each pair of anchors, whether one crop may reach both. `rows` are their descendants at the crop's level."""
+    if isinstance(crop, RadiusCrop):
+        starts = bounds(rows.part, anchors)
+        ball = enclosing(batches, crop.draw.level, pick(rows.node, starts[:-1]).long(), starts.diff(), 2)
+        middle, spread = (_array(each.double()) for each in ball)
+        distance = np.linalg.norm(middle[:, None, :2] - middle[:, :2], axis=2)
+        return distance <= (2 * crop.radius + spread[:, None] + spread) * (1 + MARGIN)
+    assert isinstance(crop, HopCrop)
+    anchor, centre = map(
+        _array, BreadthFirstSearch.over_whole_clouds(batches, crop.draw.level, rows.part, rows.node).after(crop.hops)
+    )
+    reaching = csr_array((np.ones(len(anchor)), (anchor, centre - centre.min())))
+    return (reaching @ reaching.T).toarray() > 0
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.cpu().numpy()

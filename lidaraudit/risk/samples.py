@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammaincinv
 
-from lidaraudit.replay.engine import Engine
 from lidaraudit.results.risk import Chance
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.strata import Hit, Stratum
+from lidaraudit.risk.strata import Stratum, WeightedFailure
+from lidaraudit.skeleton.engine import Engine
 
 _TAIL = 0.025
 UNSEEN = -math.log(_TAIL)  # the failures that tries which saw none must still allow for
@@ -33,10 +33,10 @@ class Moments:
         return 2 * math.sqrt(self.variance) + self.allowance + UNSEEN * self.step
 
 
-class Sample:
+class StratumSample:
     def __init__(self, stratum: Stratum, seed: Sequence[int]) -> None:
         self.stratum, self.tries, self.batches, self.work = stratum, 0, 0, 0
-        self.hits: list[Hit] = []
+        self.hits: list[WeightedFailure] = []
         self._heaviest = 0.0
         self._random = np.random.default_rng(seed)
 
@@ -47,10 +47,10 @@ class Sample:
         self._heaviest = max(self._heaviest, outcome.heaviest)
         self.tries, self.batches = self.tries + count, self.batches + outcome.batches
         self.hits += outcome.hits
-        self.work += count * self.stratum.deal.work + outcome.work
+        self.work += count * self.stratum.distribution.work + outcome.work
 
     def moments(self, *, silent: bool = False) -> Moments:
-        bound = min(self.stratum.bound, self.stratum.deal.per_epoch)
+        bound = min(self.stratum.bound, self.stratum.distribution.per_epoch)
         weights = np.array([hit.weight for hit in self.hits if hit.failure.silent == silent])
         if not len(weights) and bound * self.tries <= UNSEEN * self._heaviest:
             return Moments(allowance=bound)

@@ -5,20 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lidaraudit.replay.engine import Engine, Failed
 from lidaraudit.results.replay import Failure
-from lidaraudit.risk.cells import Cells
+from lidaraudit.risk.cells import CentreCells
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.deals import Deal
-from lidaraudit.risk.given import Chosen, centred, failures_of, new_trials, run_batches
+from lidaraudit.risk.distributions import BatchDistribution
+from lidaraudit.risk.fixed_centres import FixedCentres, centred, failures_of, new_trials, run_batches, weighted_ratios
+from lidaraudit.risk.importance_sampling import LikelihoodRatios, steered
 from lidaraudit.risk.joined import Ranking
-from lidaraudit.risk.steering import Ledger, steered
 from lidaraudit.risk.thinning import Thinning
-from lidaraudit.risk.weighted import weighted_ratios
+from lidaraudit.skeleton.engine import Engine, FailedSpec
 
 
 @dataclass(frozen=True)
-class Hit:
+class WeightedFailure:
     failure: Failure
     weight: float
     """What it adds to the failures per epoch, before dividing by the tries."""
@@ -26,19 +25,19 @@ class Hit:
     """The cloud of each crop or, with no crop, of each slot."""
 
     @staticmethod
-    def of(failed: Failed, weight: float, clouds: np.ndarray) -> "Hit":
-        batch = clouds[failed.trial]
+    def of(failed: FailedSpec, weight: float, clouds: np.ndarray) -> "WeightedFailure":
+        batch = clouds[failed.spec]
         blamed = batch[[centre.cloud for centre in failed.centres]] if failed.centres else batch[batch >= 0]
-        return Hit(failed.failure, float(weight), tuple(blamed.tolist()))
+        return WeightedFailure(failed.failure, float(weight), tuple(blamed.tolist()))
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """Of some tries. Those that gave no batch count as not failing."""
 
     batches: int
     work: int
-    hits: list[Hit]
+    hits: list[WeightedFailure]
     heaviest: float
     """The most that a failure could have weighed."""
 
@@ -47,20 +46,23 @@ class Outcome:
 class Stratum:
     """Batches drawn as in training."""
 
-    deal: Deal
+    distribution: BatchDistribution
     bound: float
     """On its failures per epoch, by calculation."""
 
-    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
-        clouds = self.deal.draw(random, count, np.zeros(len(self.deal.schedule.sizes)), 0)
-        hits = [Hit.of(each, self.deal.per_epoch, clouds) for each in run_batches(engine, random, clouds, None)]
-        return Outcome(len(clouds), costs.of(clouds), hits, self.deal.per_epoch)
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> TrialResult:
+        clouds = self.distribution.draw(random, count, np.zeros(len(self.distribution.schedule.sizes)), 0)
+        hits = [
+            WeightedFailure.of(each, self.distribution.per_epoch, clouds)
+            for each in run_batches(engine, random, clouds, None)
+        ]
+        return TrialResult(len(clouds), costs.of(clouds), hits, self.distribution.per_epoch)
 
 
 class _Centres:
     """Draws centres in proportion to their cell's score."""
 
-    def __init__(self, cells: Cells, score: np.ndarray) -> None:
+    def __init__(self, cells: CentreCells, score: np.ndarray) -> None:
         self.cells, self.means, self.sizes = cells, cells.means(score), cells.sizes
         self._ends = np.cumsum(score * cells["count"] / (self.means * self.sizes)[cells["cloud"]])
         self._first = np.searchsorted(cells["cloud"], np.arange(len(self.sizes) + 1))
@@ -77,7 +79,7 @@ def redraw_factor(sizes: np.ndarray, pools: np.ndarray) -> np.ndarray:
     return (sizes / (sizes - (np.arange(len(pools)) - np.searchsorted(pools, pools)))).prod(-1)
 
 
-def _all_differ(chosen: Chosen) -> np.ndarray:
+def _all_differ(chosen: FixedCentres) -> np.ndarray:
     return (np.diff(np.sort(chosen.slots << 32 | chosen.nodes)) != 0).all(1)
 
 
@@ -91,7 +93,7 @@ class Proposal:
     """Batches that were drawn with other chances than in training."""
 
     clouds: np.ndarray
-    chosen: Chosen | None
+    chosen: FixedCentres | None
     weights: np.ndarray
     """The batches per epoch that each stands for, before dividing by the tries, if centres have no weights."""
 
@@ -100,24 +102,27 @@ class Proposal:
 class _Proposed(Stratum):
     """A stratum that chooses its own batches, and weights them by their likelihood ratios."""
 
-    cells: Cells
+    cells: CentreCells
     slots: np.ndarray
     """For each turn, the pool that gives its centre: a cloud of the batch, or 0 when they are pooled."""
     thinning: Thinning
 
     def _outcome(
-        self, engine: Engine, proposal: Proposal, failures: list[tuple[Failed, float]], work: int, heaviest: float
-    ) -> Outcome:
+        self, engine: Engine, proposal: Proposal, failures: list[tuple[FailedSpec, float]], work: int, heaviest: float
+    ) -> TrialResult:
         """Each failure comes with the likelihood ratio of its draws of nodes."""
-        failed = np.array([each.trial for each, _ in failures], np.int64)
+        failed = np.array([each.spec for each, _ in failures], np.int64)
         weights = proposal.weights[failed] * [ratio for _, ratio in failures]
         if proposal.chosen and self.thinning.centre_factor > 1 and failures:  # the other batches' ratios count for 0
             ratios, nodes = weighted_ratios(
-                engine, self.thinning.outline, proposal.clouds[failed], proposal.chosen[failed]
+                engine, self.thinning.shape, proposal.clouds[failed], proposal.chosen[failed]
             )
             weights, work = weights * ratios, work + nodes
-        hits = [Hit.of(each, weight, proposal.clouds) for (each, _), weight in zip(failures, weights, strict=True)]
-        return Outcome(len(proposal.clouds), work, hits, float(heaviest))
+        hits = [
+            WeightedFailure.of(each, weight, proposal.clouds)
+            for (each, _), weight in zip(failures, weights, strict=True)
+        ]
+        return TrialResult(len(proposal.clouds), work, hits, float(heaviest))
 
     @property
     def _mean_heaviest(self) -> float:
@@ -131,27 +136,27 @@ class Steered(_Proposed):
 
     danger: np.ndarray
 
-    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> TrialResult:
         proposal = self._propose(random, count)
         trials = new_trials(random, proposal.clouds)
-        ledger = Ledger(trials.streams.to(engine.skeletons.device), self.thinning)
+        ledger = LikelihoodRatios(trials.streams.to(engine.skeletons.device), self.thinning)
         chain = centred(engine, trials, proposal.chosen) if proposal.chosen else engine.chain
         failures = [
             (each, bend)
             for each in failures_of(steered(chain, self.thinning, ledger), engine, trials)
-            if (bend := ledger.weigh(each.trial, each.failure))
+            if (bend := ledger.weigh(each.spec, each.failure))
         ]
         heaviest = (proposal.weights * ledger.most() * self.thinning.centre_factor).max(initial=self._mean_heaviest)
         work = costs.of_steered(proposal.clouds, ledger.nodes.cpu().numpy())
         return self._outcome(engine, proposal, failures, work, heaviest)
 
     def _propose(self, random: np.random.Generator, count: int) -> Proposal:
-        score, width = np.log(self.danger), self.deal.width
-        clouds = self.deal.draw(random, count, score, width)
+        score, width = np.log(self.danger), self.distribution.width
+        clouds = self.distribution.draw(random, count, score, width)
         return Proposal(clouds, None, np.exp(self._log_total(score, width) - score[clouds].sum(1)))
 
     def _log_total(self, score: np.ndarray, slots: int) -> float:
-        return math.log(self.deal.per_epoch) + self.deal.log_mean(score, slots)
+        return math.log(self.distribution.per_epoch) + self.distribution.log_mean(score, slots)
 
 
 @dataclass(frozen=True)
@@ -164,9 +169,9 @@ class Sparse(Steered):
     def _propose(self, random: np.random.Generator, count: int) -> Proposal:
         centres, owed = _Centres(self.cells, self.danger), np.bincount(self.slots)
         score = np.log(centres.means) * owed[0]
-        clouds = self.deal.draw(random, count, score, len(owed))
+        clouds = self.distribution.draw(random, count, score, len(owed))
         cell, nodes = centres.draw(random, clouds[:, self.slots])
-        kept = _all_differ(chosen := Chosen(self.slots, nodes)) & ~self.elsewhere[cell].any(1)
+        kept = _all_differ(chosen := FixedCentres(self.slots, nodes)) & ~self.elsewhere[cell].any(1)
         clouds, cell, cloud = clouds[kept], cell[kept], clouds[kept][:, self.slots]
         ratio = np.log(centres.means[cloud] / self.danger[cell]).sum(1) - score[clouds[:, : len(owed)]].sum(1)
         ratio += self._log_total(score, len(owed))
@@ -182,14 +187,14 @@ class Joined(Steered):
         ranking = Ranking(self.cells, self.danger, owed[0])
         thresholds = _Centres(self.cells, ranking.thresholds)
         score = np.log(thresholds.means)
-        clouds = self.deal.draw(random, count, score, len(owed))
+        clouds = self.distribution.draw(random, count, score, len(owed))
         cloud, steered_turns = clouds[:, self.slots], len(owed) * owed[0]
         reach = ranking.reach[thresholds.draw(random, clouds)[0]][:, self.slots]
         reach[:, steered_turns:] = thresholds.sizes[cloud[:, steered_turns:]]  # the last cloud's extra crops
         cell, nodes = ranking.at(cloud, random.integers(reach))
         least = self.danger[cell[:, :steered_turns]].reshape(len(clouds), len(owed), owed[0]).min(2)
         ratio = self._log_total(score, len(owed)) - np.log(least).sum(1)
-        kept = _all_differ(chosen := Chosen(self.slots, nodes))
+        kept = _all_differ(chosen := FixedCentres(self.slots, nodes))
         weights = np.exp(ratio) * redraw_factor(thresholds.sizes[cloud], self.slots)
         return Proposal(clouds[kept], chosen[kept], weights[kept])
 
@@ -199,13 +204,13 @@ class Pooled(Steered):
     """As `Sparse`, for centres from the whole batch. One cloud is drawn by its danger, and the rest evenly."""
 
     def _propose(self, random: np.random.Generator, count: int) -> Proposal:
-        centres, crops, width = _Centres(self.cells, self.danger), len(self.slots), self.deal.width
+        centres, crops, width = _Centres(self.cells, self.danger), len(self.slots), self.distribution.width
         score = np.log(centres.means) * crops + np.log(pooled_shares(centres.sizes, width))
-        clouds = random.permuted(self.deal.draw(random, count, score, 1), axis=1)
+        clouds = random.permuted(self.distribution.draw(random, count, score, 1), axis=1)
         ends, size = np.cumsum((centres.means * centres.sizes)[clouds], 1), centres.sizes[clouds].sum(1, keepdims=True)
         slots = (ends[:, None, :-1] <= random.random((len(clouds), crops, 1)) * ends[:, None, -1:]).sum(2)
         cell, nodes = centres.draw(random, np.take_along_axis(clouds, slots, 1))
-        kept = _all_differ(chosen := Chosen(slots, nodes))
+        kept = _all_differ(chosen := FixedCentres(slots, nodes))
         # Any cloud of the batch may have been the one that was drawn by its danger.
         ratio = self._log_total(score, 1) + math.log(width) - np.logaddexp.reduce(score[clouds], 1)
         ratio += np.log(ends[:, -1:] / size / self.danger[cell]).sum(1)
@@ -216,14 +221,14 @@ class Pooled(Steered):
 class Covering(_Proposed):
     """Batches of one cloud, with at least one crop that may cover it."""
 
-    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> Outcome:
+    def attempt(self, engine: Engine, costs: Costs, random: np.random.Generator, count: int) -> TrialResult:
         covers, crops = self.cells["covers"], len(self.slots)
         among, anywhere = _Centres(self.cells, cover_scores(self.cells)), _Centres(self.cells, np.ones(len(covers)))
-        clouds = self.deal.draw(random, count, np.log(among.means), 1)
+        clouds = self.distribution.draw(random, count, np.log(among.means), 1)
         cell, nodes = anywhere.draw(random, clouds[:, self.slots])
         forced = np.arange(len(clouds)), random.integers(crops, size=len(clouds))
         cell[forced], nodes[forced] = among.draw(random, clouds[:, 0])
-        kept = _all_differ(chosen := Chosen(self.slots, nodes)) & covers[cell].any(1)
+        kept = _all_differ(chosen := FixedCentres(self.slots, nodes)) & covers[cell].any(1)
         clouds, total = clouds[kept], self.bound / self.thinning.centre_factor
         weights = total * redraw_factor(among.sizes[clouds], self.slots) / covers[cell[kept]].sum(1)
         proposal = Proposal(clouds, chosen[kept], weights)
@@ -231,5 +236,5 @@ class Covering(_Proposed):
         return self._outcome(engine, proposal, failures, costs.of(clouds), self._mean_heaviest)
 
 
-def cover_scores(cells: Cells) -> np.ndarray:
+def cover_scores(cells: CentreCells) -> np.ndarray:
     return np.maximum(cells["covers"], 1e-30)

@@ -7,20 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betainc
 
-from lidaraudit.chain.actions import CapNodes, DropNodes, SampleOutgoing, ShrinkSuperpoints
-from lidaraudit.chain.crops import Copies, HopCrop, RadiusCrop, ShapedCrop
-from lidaraudit.chain.shortcut import Outline
-from lidaraudit.replay.stage import Stage
-from lidaraudit.risk.nodes import positions_of
+from lidaraudit.replay.prepare import PreparedSplit
+from lidaraudit.skeleton.actions import NodeBounds, NodeDraw
+from lidaraudit.skeleton.links import top_nodes_needed
+from lidaraudit.skeleton.shortcut import ChainShape
 
-_CELLS_PER_RADIUS = 4
 _EXACT_DROPS = 4096
 
 
 @dataclass(frozen=True)
-class Draw:
+class IndependentDraw:
     step: int
-    action: DropNodes | CapNodes
+    action: NodeDraw
     kept: float
     """The least share of its level that it keeps."""
 
@@ -29,8 +27,8 @@ class Draw:
 class Thinning:
     """A batch fails with a chance of at most `factor` times the product of its crops' dangers."""
 
-    outline: Outline
-    draws: tuple[Draw, ...]
+    shape: ChainShape
+    draws: tuple[IndependentDraw, ...]
     """Those that can drop a node."""
     keeps: dict[int, float]
     """By level, a node's chance of passing every independent draw."""
@@ -50,8 +48,8 @@ class Thinning:
     @property
     def centre_factor(self) -> float:
         """Weights make a choice of centres at most this much likelier. Their parts above 1 sum to `kinds`."""
-        crop = self.outline.crop
-        return math.exp(crop.draw.weights.kinds) if isinstance(crop, ShapedCrop) else 1.0
+        crop = self.shape.crop
+        return math.exp(crop.draw.weights.kinds) if crop and crop.is_local else 1.0
 
     @property
     def per_top_node(self) -> float:
@@ -59,35 +57,31 @@ class Thinning:
         return self._edgeless_factor ** (-1 / (self.top_nodes - 1)) if self.top_nodes > 1 else 0.0
 
 
-def thinning_of(stage: Stage) -> Thinning | None:
+def thinning_of(prepared: PreparedSplit) -> Thinning | None:
     """None when nothing can be proved about the chain."""
-    outline, setting = Outline.of(stage.engine.chain), stage.engine.chain.setting
-    if outline is None:
+    shape, traits = ChainShape.of(prepared.engine.chain), prepared.engine.chain.traits
+    if shape is None:
         return None
-    shrinks = any(isinstance(action, ShrinkSuperpoints) for _, action in outline.before)
-    shaped, level = isinstance(outline.crop, ShapedCrop), outline.crop.draw.level if outline.crop else 1
-    if setting.rules.skips_unchanged_levels and shrinks and not (shaped and level == 1):
+    shrinks = any(action.selects_nodes for _, action in shape.before)
+    shaped, level = (shape.crop.is_local, shape.crop.draw.level) if shape.crop else (False, 1)
+    if traits.rules.loses_links and shrinks and not (shaped and level == 1):
         return None  # nothing gives SPT 3 its links back
-    draws = tuple(_possible_draws(outline, stage))
-    if (level > 1 and not shaped) or not _edge_draws_are_safe(outline, draws):
+    draws = tuple(_possible_draws(shape, prepared))
+    if (level > 1 and not shaped) or not _edge_draws_are_safe(shape, draws):
         return None
-    keeps, independence = dict.fromkeys(range(1, setting.top + 1), 1.0), 1.0
+    keeps, independence = dict.fromkeys(range(1, traits.top + 1), 1.0), 1.0
     for draw in draws:
         keeps[draw.action.level] *= draw.kept
-        kinds = draw.action.weights.kinds if isinstance(draw.action, DropNodes) else 0
-        independence *= _cost_of_independence(1 - draw.kept, kinds)
+        independence *= _cost_of_independence(1 - draw.kept, draw.action.weights.kinds)
     actions = [draw.action for draw in draws]
-    needed = _top_nodes_needed(actions, setting.top) if setting.rules.skips_unchanged_levels else 1
-    return None if needed is None else Thinning(outline, draws, keeps, independence, needed)
+    needed = top_nodes_needed(actions, traits.top) if traits.rules.loses_links else 1
+    return None if needed is None else Thinning(shape, draws, keeps, independence, needed)
 
 
-def _edge_draws_are_safe(outline: Outline, draws: tuple[Draw, ...]) -> bool:
+def _edge_draws_are_safe(shape: ChainShape, draws: tuple[IndependentDraw, ...]) -> bool:
     """Whether they change no verdict: each leaves an edge where it found one, and no node is dropped afterwards."""
-    node_draws = outline.thinnings.index((draws[-1].step, draws[-1].action)) + 1 if draws else 0
-    return all(
-        earlier >= node_draws and (not isinstance(action, SampleOutgoing) or action.quota.n_min > 0)
-        for earlier, action in outline.edge_draws
-    )
+    node_draws = shape.node_draws.index((draws[-1].step, draws[-1].action)) + 1 if draws else 0
+    return all(earlier >= node_draws and action.leaves_an_edge for earlier, action in shape.edge_draws)
 
 
 def _cost_of_independence(ratio: float, kinds: int) -> float:
@@ -102,63 +96,22 @@ def _cost_of_independence(ratio: float, kinds: int) -> float:
     return 1 / max(float(least), math.exp(-kinds) / 2)
 
 
-def _most_nodes(outline: Outline, stage: Stage) -> dict[int, int]:
+def _most_nodes(shape: ChainShape, prepared: PreparedSplit) -> NodeBounds:
     """At each level of any batch, after its crop."""
-    crop, skeletons = outline.crop, stage.engine.skeletons
-    width = min(stage.schedule.batch_size, stage.schedule.dealt)
-    each = {at: int(level.count.max()) for at, level in skeletons.levels.items()}
-    if isinstance(crop, HopCrop):
-        return {at: count * (crop.draw.k if crop.disjoint else min(crop.draw.k, width)) for at, count in each.items()}
-    if not isinstance(crop, RadiusCrop):
-        return {at: count * width * (crop.draw.k if isinstance(crop, Copies) else 1) for at, count in each.items()}
-    parts = crop.draw.k * (width if stage.engine.chain.setting.rules.crops_across_clouds else 1)
-    level = crop.draw.level
-    each = _at_most(each, crop.nearest or each[level], level)
-    if any(isinstance(draw, CapNodes) and draw.cap < parts * each[draw.level] for _, draw in outline.thinnings):
-        clouds = (positions_of(skeletons, level, cloud) for cloud in range(len(stage.paths)))
-        each = _at_most(each, max(_most_within(positions, crop.radius) for positions in clouds), level)
-    return {at: parts * count for at, count in each.items()}
+    crop, skeletons = shape.crop, prepared.engine.skeletons
+    width = min(prepared.schedule.batch_size, prepared.schedule.dealt)
+    largest = NodeBounds({at: level.count.max().cpu() for at, level in skeletons.levels.items()})
+    if crop is None:
+        return largest.times(width)
+    parts = crop.most_parts(width, prepared.engine.chain.traits.rules)
+    loose = crop.part_bounds(largest).times(parts)
+    capped = any(draw.may_select(loose) for _, draw in shape.node_draws if not draw.always_selects)
+    return crop.part_bounds(largest, skeletons).times(parts) if capped else loose
 
 
-def _at_most(counts: dict[int, int], most: int, level: int) -> dict[int, int]:
-    """A limit on one level's nodes also holds for the levels above it."""
-    return {at: min(count, most) if at >= level else count for at, count in counts.items()}
-
-
-def _possible_draws(outline: Outline, stage: Stage) -> Iterator[Draw]:
-    most = _most_nodes(outline, stage)
-    for step, draw in outline.thinnings:
-        nodes = most[draw.level]
-        left = nodes - int(nodes * draw.ratio) if isinstance(draw, DropNodes) else min(nodes, draw.cap)
-        if isinstance(draw, DropNodes) or left < nodes:
-            yield Draw(step, draw, 1 - draw.ratio if isinstance(draw, DropNodes) else left / nodes)
-        most = _at_most(most, left, draw.level)
-
-
-def _most_within(positions: np.ndarray, radius: float) -> int:
-    """No upright cylinder of that radius holds more nodes, wherever it stands."""
-    reach = _CELLS_PER_RADIUS + 1
-    # Cells that wrap round share a count, which can only raise it.
-    x, y = (np.floor(positions[:, :2].astype(np.float64) * (_CELLS_PER_RADIUS / radius)) % 2**30).astype(np.int64).T
-    cells, counts = np.unique(x << 32 | y, return_counts=True)
-    steps = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
-    dx, dy = steps[:, np.hypot(*np.maximum(abs(steps) - 1, 0)) <= _CELLS_PER_RADIUS]
-    around = ((cells[:, None] >> 32) + dx) % 2**30 << 32 | ((cells[:, None] & 0xFFFFFFFF) + dy) % 2**30
-    return int(np.bincount(np.unique(around.ravel(), return_inverse=True)[1], np.repeat(counts, len(dx))).max())
-
-
-def _top_nodes_needed(draws: list[DropNodes | CapNodes], top: int) -> int | None:
-    """With this many in its crops, every draw drops a node and SPT 3 keeps its links. None when no count is enough."""
-    with_children = lowest = top
-    for draw in draws:
-        if draw.level > (lowest if isinstance(draw, DropNodes) else with_children):
-            return None
-        with_children, lowest = min(with_children, draw.level + 1), min(lowest, draw.level)
-    needed = 1
-    for draw in reversed(draws):
-        if isinstance(draw, DropNodes):
-            # Both err upwards, since SPT rounds `nodes * ratio` in floating point.
-            needed = max(math.floor(1 / draw.ratio) + 1, math.floor((needed - 1) / (1 - draw.ratio) + 1e-9) + 1)
-        elif draw.cap < needed:
-            return None
-    return needed
+def _possible_draws(shape: ChainShape, prepared: PreparedSplit) -> Iterator[IndependentDraw]:
+    limits = _most_nodes(shape, prepared)
+    for step, draw in shape.node_draws:
+        if draw.may_select(limits):
+            yield IndependentDraw(step, draw, draw.kept_share(int(limits.most[draw.level])))
+        limits = draw.bounded(limits)

@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lidaraudit.checks.measure_cloud import outline
-from lidaraudit.checks.outline import differences
 from lidaraudit.formats.cloud import Layout
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+from lidaraudit.spt.batching import key_layout
+from lidaraudit.spt.collate import differences
 from tests.checks.making import about, cloud, config, edited, fired, rewrite, scan, step
 from tests.paths import SYNTHETIC
 
@@ -184,7 +184,7 @@ def test_test_clouds_need_no_labels():
 
 def test_differences_can_explain_one_batch():
     plain, panoptic = (read_cloud(SYNTHETIC / "spt3" / f"{name}.h5") for name in ("sliver", "sliver_panoptic"))
-    found = list(differences([outline(each) for each in (plain, panoptic, plain)]))
+    found = list(differences([key_layout(each) for each in (plain, panoptic, plain)]))
     assert [(d.cloud, d.level, d.key) for d in found] == [(1, level, "obj") for level in range(4)]
-    (other,) = differences([outline(plain), outline(replace(plain, layout=Layout.SPT_2_1))])
+    (other,) = differences([key_layout(plain), key_layout(replace(plain, layout=Layout.SPT_2_1))])
     assert other.message == "the layout is SPT 2.1's here, but SPT 3's in 1 other cloud"

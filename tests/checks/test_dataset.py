@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit.checks import overlap
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.facts import Cover, TileFacts
-from lidaraudit.checks.options import ScanOptions
-from lidaraudit.checks.settings import Settings
-from lidaraudit.checks.survey import Scanned, Survey
-from lidaraudit.dataset.files import Dataset
+from lidaraudit.checks.survey import Scanned, ScannedDataset
 from lidaraudit.formats.crs import Crs
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.dataset.files import Dataset
 from tests.checks.making import ORIGIN, about, cloud, config, fired, ground, scan, step, tile
 
 
@@ -70,7 +70,7 @@ def test_overlap_compares_only_neighbours(monkeypatch):
     tiles = [Scanned(Path(f"{n}.las"), split, str(n), facts(x, y)) for n, (split, x, y) in enumerate(places)]
     compared, share = [], overlap._share
     monkeypatch.setattr(overlap, "_share", lambda *arguments: compared.append(1) or share(*arguments))
-    found = overlap.split_overlap(Survey(Dataset(), tiles, [], []), Settings(None, ScanOptions()))
+    found = overlap.split_overlap(ScannedDataset(Dataset(), tiles, [], []), CheckContext(None, Settings()))
     assert [problem.path.name for problem in found] == ["14000.las"]
     assert len(compared) < 10 * len(tiles)
 

@@ -5,18 +5,18 @@ import pytest
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
+from lidaraudit.checks.context import CheckContext, GroundFilter
 from lidaraudit.checks.geometry import cells, duplicates
 from lidaraudit.checks.geometry import points as storage
 from lidaraudit.checks.geometry.cells import Cells
 from lidaraudit.checks.geometry.ground import failed_ground_fit
 from lidaraudit.checks.geometry.islands import find_islands
-from lidaraudit.checks.geometry.points import Block, Points
+from lidaraudit.checks.geometry.points import PointBlock, Points
 from lidaraudit.checks.geometry.tiling import cut
 from lidaraudit.checks.measure_tile import measure_tile
-from lidaraudit.checks.options import ScanOptions
-from lidaraudit.checks.settings import GroundFilter, Settings
-from lidaraudit.config.load import load_config
-from lidaraudit.config.training import Tiling
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.config.training import Tiling
 from tests.checks.making import config, ground, plus, tile
 
 STEP = np.array([0.01, 0.01, 0.001])
@@ -28,7 +28,7 @@ def scene(seed, spread=150):
     centres = rng.uniform(-spread, spread, (rng.integers(1, 25), 3)) * (1, 1, rng.uniform())
     clumps = [rng.normal(centre, rng.uniform(0, spread / 15), (rng.integers(3, 30), 3)) for centre in centres]
     xyz = np.rint(np.vstack(clumps) / STEP).astype(np.int32)
-    blocks = [Block.of(part.T.copy()) for part in np.array_split(xyz, 3)]
+    blocks = [PointBlock.of(part.T.copy()) for part in np.array_split(xyz, 3)]
     return xyz.astype(np.int64), Points(blocks, STEP, np.zeros(3), STEP), rng
 
 
@@ -88,7 +88,7 @@ def test_duplicates_are_exact_wherever_they_matter(monkeypatch):
 @pytest.mark.parametrize("tiling", [{"xy_tiling": 2}, {"pc_tiling": 2}])
 def test_a_tile_too_large_for_memory_gives_the_same_facts(monkeypatch, tiling):
     path = tile("a.las", plus(ground(300, 300), [50, 50, 90], [200, 200, -20]))
-    probe = Settings(load_config(config(**tiling)), ScanOptions()).probe
+    probe = CheckContext(load_config(config(**tiling)), Settings()).probe
     in_memory = measure_tile(path, probe)
     monkeypatch.setattr(storage, "POINTS_IN_MEMORY", 60_000)
     assert measure_tile(path, probe) == in_memory
@@ -97,7 +97,7 @@ def test_a_tile_too_large_for_memory_gives_the_same_facts(monkeypatch, tiling):
 
 def test_a_wide_tile_gets_a_coarser_grid_and_a_scattered_one_is_said_to_be_unchecked(monkeypatch):
     path = tile("a.las", plus(ground(600, 600, 0.5), [50, 50, 90]))
-    probe = Settings(None, ScanOptions()).probe
+    probe = CheckContext(None, Settings()).probe
     monkeypatch.setattr(cells, "MAX_CELLS", 2000)
     facts = measure_tile(path, probe)
     assert (facts.density, facts.parts[0].islands.size, facts.unmeasured) == (pytest.approx(0.5, rel=0.01), 1, "")

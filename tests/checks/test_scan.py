@@ -11,10 +11,11 @@ import pytest
 
 from lidaraudit.checks import reading
 from lidaraudit.checks.manual import manual
-from lidaraudit.checks.options import CloudHook, ScanOptions
+from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.scan import scan_dataset
-from lidaraudit.dataset.discover import discover
 from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.dataset.discover import discover
 from lidaraudit.storage import cache_folder
 from tests.checks.making import about, cloud, config, edited, fired, ground, patch, plus, scan, tile
 from tests.paths import ROOT
@@ -148,7 +149,7 @@ def test_the_hook_sees_every_cloud_even_when_it_is_cached():
     Path("data/b.h5").write_text("text")
     scan()
     seen = {}
-    scan_dataset(discover([Path("data")]), None, ScanOptions(), also=CloudHook(attrgetter("top"), seen.__setitem__))
+    scan_dataset(discover([Path("data")]), None, Settings(), also=CloudHook(attrgetter("top"), seen.__setitem__))
     assert seen[Path("data/a.h5")] == 3 and isinstance(seen[Path("data/b.h5")], UnreadableError)
 
 
@@ -173,7 +174,7 @@ def test_files_that_vanish_or_turn_into_pipes_after_they_were_listed():
         path.unlink()
     for path in paths[2:]:
         os.mkfifo(path)
-    result = scan_dataset(dataset, None, ScanOptions(select=("unreadable-file",)))
+    result = scan_dataset(dataset, None, Settings(select=("unreadable-file",)))
     assert set(fired(result)) == {"gone", "lost", "pipe", "tube"}
     assert "missing" in about(result, "gone").message and "regular file" in about(result, "tube").message
 
@@ -188,7 +189,7 @@ def test_files_with_no_permission():
 
 def test_a_file_that_changes_while_it_is_read():
     path = cloud("a.h5")
-    probe = reading.Settings(None, ScanOptions()).probe
+    probe = reading.CheckContext(None, Settings()).probe
     with pytest.raises(UnreadableError, match="changed while"):
         reading.read(probe, lambda _: os.utime(path, (1, 1)), reading.Task(path, "cloud"))
 

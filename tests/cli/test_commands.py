@@ -5,12 +5,13 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import attrs
 import click
 import pytest
 
-from lidaraudit.checks.thresholds import Thresholds
 from lidaraudit.cli import lidaraudit
-from lidaraudit.replay.options import ReplayOptions
+from lidaraudit.settings.options import Settings
+from lidaraudit.settings.thresholds import Thresholds
 from tests.cli.running import CONFIG, REPORTED, clouds, damaged
 from tests.paths import ROOT, SYNTHETIC
 
@@ -115,8 +116,8 @@ def test_batching_options_reach_the_replay(cli):
 
 
 def test_the_help_and_the_docs_agree_with_the_code():
-    """The help spells out the defaults, since importing them would slow it."""
-    defaults = {**asdict(ReplayOptions()), **asdict(Thresholds())}
+    defaults = {**attrs.asdict(Settings(), recurse=False), **asdict(Thresholds()), "max_risk": "1%", "effort": 1}
+    del defaults["thresholds"]
     page = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
     for name, command in lidaraudit.commands.items():
         assert f"`{name} " in page

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lidaraudit import api
-from lidaraudit.formats.pack import PackWriter
+from lidaraudit.skeleton.archive import ArchiveWriter
 from tests.cli.running import CONFIG, clouds, damaged, spawn
 
 
@@ -25,7 +25,7 @@ def test_a_page_in_a_folder_that_cannot_be_entered(cli):
 
 
 def test_a_gate_keeps_its_scan_when_the_skeletons_fill_the_disk(cli, monkeypatch):
-    monkeypatch.setattr(PackWriter, "add", raising(OSError(errno.ENOSPC, "No space left on device")))
+    monkeypatch.setattr(ArchiveWriter, "add", raising(OSError(errno.ENOSPC, "No space left on device")))
     damaged(clouds("data", "lake") / "cut.h5")
     run = cli("gate", "data", "--config", CONFIG, "--format", "json")
     assert run.status == 2

@@ -11,7 +11,7 @@ import pytest
 from junitparser import JUnitXml
 
 from lidaraudit.checks.registry import all_checks
-from lidaraudit.cli import progress
+from lidaraudit.cli import output as progress
 from tests.cli.running import COMMAND, FORMATS, clouds, damaged, spawn
 
 # Each name, and how it is shown.

@@ -5,8 +5,8 @@ import pytest
 from hydra import compose, initialize_config_dir, version
 from omegaconf import OmegaConf
 
-from lidaraudit.config.load import load_config
 from lidaraudit.errors import AuditError
+from lidaraudit.spt.config.load import load_config
 
 FILES = {
     "train.yaml": """# @package _global_

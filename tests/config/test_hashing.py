@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from lidaraudit.config.hashing import spt_hashes
-from lidaraudit.config.load import load_config
-from lidaraudit.config.signatures import SIGNATURES
-from lidaraudit.config.training import Step
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.config.training import Step
+from lidaraudit.spt.hashing import spt_hashes
+from lidaraudit.spt.transforms import signature_of
+from lidaraudit.spt.transforms.base import TRANSFORMS
 from tests.paths import ROOT, SAMPLE
 
 # Each chain was built by SPT eb959b6, 3.0.0, 2.2.0, bb31689 and 2.0.0. Its hashes are from those that could build it.
@@ -26,7 +27,7 @@ def test_hashes_are_those_of_real_spt(name, chain, hashes):
 
 def test_every_stock_transform_is_recorded_or_left_out_on_purpose():
     recorded = {STEPS[position].name for _, chain, hashes in RECORDED["chains"] if hashes for position in chain}
-    assert {*SIGNATURES[2], *SIGNATURES[3]} - recorded == {"PretrainedCNN", "RandomAnisotropicScale"}
+    assert set(TRANSFORMS) - recorded == {"PretrainedCNN", "RandomAnisotropicScale"}
 
 
 def test_the_sample_has_the_hash_of_spt_2_0():
@@ -84,7 +85,7 @@ def test_odd_values_raise_nothing():
     endless.append(endless)
     values = [None, True, -1, 10**5000, float("nan"), "", "\ud800", b"", [], [[]], [None, "a"], {}, object(), endless]
     for step in {step.name: step for step in reversed(STEPS)}.values():
-        for name in {*SIGNATURES[2].get(step.name, ()), *SIGNATURES[3].get(step.name, ())}:
+        for name in {*(signature_of(step.name, 2) or ()), *(signature_of(step.name, 3) or ())}:
             for value in values:
                 hashes = spt_hashes([replace(step, params={**step.params, name: value})])
                 assert all(len(text) == 32 for text in hashes)

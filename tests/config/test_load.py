@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from lidaraudit.config.load import load_config
-from lidaraudit.config.training import Step, Tiling
-from lidaraudit.config.transforms import bind
 from lidaraudit.errors import AuditError
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.config.training import Step, Tiling
+from lidaraudit.spt.transforms import bind
 from tests.paths import REFERENCE, SAMPLE, needs_reference
 
 CONFIG = SAMPLE / "config.yaml"
@@ -289,7 +289,7 @@ def test_a_mutated_config_loads_or_is_refused_in_one_line(seed):
 
 
 def test_the_value_types_import_neither_hydra_nor_torch():
-    code = "import sys, lidaraudit.config.transforms, lidaraudit.dataset.discover; print(*sys.modules)"
+    code = "import sys, lidaraudit.spt.transforms, lidaraudit.spt.dataset.discover; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"hydra", "omegaconf", "torch"} & set(modules)
 

@@ -5,14 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lidaraudit.config.settings import (
-    FileSettings,
-    find_settings,
-    load_settings,
-    merge,
-    read_values,
-)
 from lidaraudit.errors import AuditError
+from lidaraudit.settings.file import find_settings, load_settings, merge
+from lidaraudit.settings.options import OPTIONS, read_values
 from tests.paths import ROOT
 
 CLEAN = """\
@@ -93,7 +88,7 @@ def test_a_bad_file_is_named_with_the_cause(content, said):
 
 @pytest.mark.parametrize(("typed", "size"), [("4GB", 4e9), ("4G", 4 * 2**30), ("1.5 gib", 3 * 2**29), (2e6, 2e6)])
 def test_sizes(typed, size):
-    assert read_values({"memory": typed}, FileSettings) == {"memory": size}
+    assert read_values({"memory": typed}, OPTIONS) == {"memory": size}
 
 
 def test_the_nearest_file_is_found_and_its_paths_start_from_it(monkeypatch):
@@ -119,7 +114,7 @@ def test_a_file_cannot_send_output_out_of_its_folder(key, target):
 def test_what_is_given_wins():
     stored = load(CLEAN + "max-points = 5000\n")
     given = {"epochs": 3, "drop_last": False, "overrides": ["x=1"], "thresholds": {"min_points": 7}}
-    merged = merge(stored, read_values(given, FileSettings))
+    merged = merge(stored, read_values(given, OPTIONS))
     assert (merged["epochs"], merged["drop_last"]) == (3, False)
     assert merged["overrides"] == ("datamodule.trainval=True", "x=1")
     assert merged["thresholds"] == {"min-points": 7, "max-points": 5000}
@@ -145,5 +140,5 @@ def test_text_is_never_taken_for_a_boolean(tmp_path_factory, overrides):
 
 def test_the_docs_have_every_setting_and_a_working_example():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    assert [name for name in FileSettings.__annotations__ if f"`{name.replace('_', '-')}`" not in page] == []
+    assert [name for name in OPTIONS if OPTIONS[name].in_file and f"`{name.replace('_', '-')}`" not in page] == []
     assert "severities" in load(page.split("```toml\n")[1].split("```")[0])

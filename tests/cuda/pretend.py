@@ -13,7 +13,8 @@ import torch
 import torch_geometric  # noqa: F401  (it scripts functions as it loads, and must see the real torch)
 from torch import Tensor
 
-from lidaraudit.chain import draws, sizes
+from lidaraudit.skeleton import batches as sizes
+from lidaraudit.skeleton import draws
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 ASSERTED = "CUDA error: device-side assert triggered"

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from lidaraudit import api
-from lidaraudit.chain.values.batch import STEPS
-from lidaraudit.replay import machine
-from tests.chain.values.rig import CAST, cloud, replay, step
+from lidaraudit.skeleton import device as machine
+from lidaraudit.spt.transforms.keys import NAGCast
 from tests.cli.running import CONFIG
 from tests.cuda.jobs import CLOUDS, JOBS, on_cpu, outcome
 from tests.cuda.pretend import ASSERTED
+from tests.transforms.rig import CAST, cloud, replay, step
 
 ADVICE = "\nCUDA kernel errors might be asynchronously reported at some other API call.\nFor debugging consider ..."
 LAUNCH = "CUDA error: unspecified launch failure"
@@ -133,10 +133,10 @@ def test_a_gpu_that_fills_up_is_not_passed_over(gpu, job, within):
 def test_a_bad_index_gets_the_verdict_of_the_cpu(gpu, monkeypatch):
     """The stored indices that we know of are checked on the CPU first, so this step stands in for another."""
 
-    def misread(batch, params):
+    def misread(transform, batch):
         batch.get(2, "pos").index_select(0, batch.get(0, "super_index"))
 
-    monkeypatch.setitem(STEPS, "NAGCast", misread)
+    monkeypatch.setattr(NAGCast, "apply", misread)
     paths, chain = [cloud("sliver")], [CAST]
     expected, found = (outcome(replay(paths, chain, 1, device=name)) for name in ("cpu", "auto"))
     assert ASSERTED in found["not_checked"].pop(0)

@@ -7,20 +7,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from lidaraudit.replay.chunks import FIRST_CHUNK, Cutter
+from lidaraudit.replay.epochs import FIRST_CHUNK, Chunker
 
 WANTED = 0.5
 
 
 def chunk_sizes(seconds, *, in_flight=1, noise=0.0):
     """The first 60, when `seconds(number, batches)` is a chunk's time. A cluster has several chunks in flight."""
-    cutter = Cutter(SimpleNamespace(blocks=lambda epochs, size: [(0, range(10**15))]), 1)
+    chunker = Chunker(SimpleNamespace(blocks=lambda epochs, size: [(0, range(10**15))]), 1)
     sizes, running, generator = [], deque(), random.Random(0)
-    for number, (_, batches) in enumerate(islice(cutter, 60)):
+    for number, (_, batches) in enumerate(islice(chunker, 60)):
         sizes.append(len(batches))
         running.append((len(batches), seconds(number, len(batches)) * generator.uniform(1 - noise, 1 + noise)))
         if len(running) == in_flight:
-            cutter.pace(*running.popleft(), WANTED)
+            chunker.pace(*running.popleft(), WANTED)
     return sizes
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from lidaraudit.config.training import Tiling, TrainingConfig
-from lidaraudit.dataset.discover import discover
-from lidaraudit.dataset.stages import stage_clouds
 from lidaraudit.errors import AuditError
+from lidaraudit.spt.config.training import Tiling, TrainingConfig
+from lidaraudit.spt.dataset.discover import discover
+from lidaraudit.spt.dataset.files import stage_clouds
 from tests.paths import SAMPLE, SYNTHETIC
 
 TRAIN, VAL, TEST = (f"data/city/processed/{split}/h1" for split in ("train", "val", "test"))

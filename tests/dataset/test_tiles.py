@@ -1,7 +1,7 @@
 import pytest
 
-from lidaraudit.config.training import Tiling
-from lidaraudit.dataset.tiles import split_id, subtile_ids
+from lidaraudit.spt.config.training import Tiling
+from lidaraudit.spt.dataset.files import split_id, subtile_ids
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit import api
-from lidaraudit.config.load import load_config
-from lidaraudit.dataset.discover import discover
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.formats.subset import concatenate, keeping_edges
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.stage import prepare_stages
-from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.replay.inputs import open_run
+from lidaraudit.replay.prepare import prepare_run
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.dataset.discover import discover
 from tests.paths import SYNTHETIC
 
 
@@ -47,9 +47,9 @@ def replayed(paths, chain, **options):
 
 
 def stage_of(paths, chain, **options):
-    config, chosen = load_config(write_config(chain, len(paths))), ReplayOptions(batching="sequential", **options)
-    with SkeletonStore(discover(paths, config=config), config, chosen) as store:
-        return prepare_stages(store, config, chosen).by_split["train"]
+    config, chosen = load_config(write_config(chain, len(paths))), Settings(batching="sequential", **options)
+    with open_run(discover(paths, config=config), config, chosen) as inputs:
+        return prepare_run(inputs).by_split["train"]
 
 
 def city(layout, path, side=3, top_edges=1.0):

@@ -29,7 +29,7 @@ REPORTED = clouds("spt2.0", "town_a", "town_b", "birds", "sliver", "lake")
 
 
 def batches_of(schedule, epoch):
-    return [[cloud for cloud in row if cloud >= 0] for row in schedule.trials(epoch, epoch + 1).clouds.tolist()]
+    return [[cloud for cloud in row if cloud >= 0] for row in schedule.specs(epoch, epoch + 1).clouds.tolist()]
 
 
 @quick
@@ -49,7 +49,7 @@ def test_every_cloud_is_used_once_an_epoch(schedule, epoch):
 @quick
 @given(schedules)
 def test_an_epoch_does_not_depend_on_those_made_with_it(schedule):
-    together, alone = schedule.trials(0, 4)[3 * schedule.per_epoch :], schedule.trials(3, 4)
+    together, alone = schedule.specs(0, 4)[3 * schedule.per_epoch :], schedule.specs(3, 4)
     assert together.clouds.equal(alone.clouds)
     assert together.streams.equal(alone.streams)
 

@@ -11,7 +11,8 @@ from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
 from lidaraudit.replay import full, spotcheck
 from lidaraudit.results.replay import Failure
-from tests.chain.values.rig import (
+from tests.paths import REFERENCE, SYNTHETIC
+from tests.transforms.rig import (
     CASES,
     CAST,
     EDGE_FEATURES,
@@ -25,7 +26,6 @@ from tests.chain.values.rig import (
     step,
     with_grey_green,
 )
-from tests.paths import REFERENCE, SYNTHETIC
 
 STOCK = CASES["spt3-healthy-batch"]["chain"]
 WHOLE = [CAST, FEATURES, LOOPS]
@@ -97,9 +97,9 @@ def test_reproduce_runs_a_failure_of_the_skeleton_in_full(generation):
 
 
 def test_a_verdict_that_the_real_tensors_contradict_is_owned_up_to():
-    stage, config = stage_of([cloud("town_a")], WHOLE)
-    run = full.FullRun("train", stage.paths, stage.engine, config)
-    assert run.run(stage.schedule.trials(0, 1), Failure("edgeless", 3, "", "", "")) is None
+    prepared, config = stage_of([cloud("town_a")], WHOLE)
+    run = full.FullRun("train", prepared.sources, prepared.engine, config)
+    assert run.run(prepared.schedule.specs(0, 1), Failure("edgeless", 3, "", "", "")) is None
     assert "has edges on the real tensors" in run.not_checked[0]
 
 
@@ -220,8 +220,8 @@ def test_a_cloud_whose_voxels_are_damaged_is_a_finding(every):
 def test_a_failed_batch_of_a_cloud_that_became_unreadable_is_saved_without_its_pictures():
     path = changed(cloud("sliver"), "data/text.h5")
 
-    def spoil(stage, done, total):
-        if stage == "Replaying train":
+    def spoil(prepared, done, total):
+        if prepared == "Replaying train":
             with h5py.File(path, "r+") as file:
                 file["level_0"].require_group("note")
 
@@ -326,7 +326,7 @@ def test_ctrl_c_while_cases_are_saved_keeps_the_causes(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("lidaraudit.replay.sample.write_crop", interrupt)
+    monkeypatch.setattr("lidaraudit.replay.cases.write_crop", interrupt)
     audit = replay(towns(no_normal), STOCK, batch_size=1, out="out")
     assert (audit.status, len(audit.replay.causes), list(Path("out").iterdir())) == (130, 1, [])
 

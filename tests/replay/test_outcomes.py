@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from lidaraudit import api
-from lidaraudit.chain.edges import edge_counts
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.results.replay import Tally
+from lidaraudit.skeleton.selection import edge_counts
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference
 from tests.replay.support import replayed, stage_of, write_config
 
@@ -98,9 +98,9 @@ def test_outcomes_agree_on_clouds_of_fewer_levels(case, paths):
 
 @CASES
 def test_exceptions_and_sampled_sizes_agree(case, paths):
-    stage = stage_of(paths, case["chain"])
-    trials = stage.schedule.trials(0, batches_for(case))
-    failures = stage.engine.failures(trials)
+    prepared = stage_of(paths, case["chain"])
+    trials = prepared.schedule.specs(0, batches_for(case))
+    failures = prepared.engine.failures(trials)
     raised = Counter(f"{each.failure.raised_in}: {each.failure.exception}" for each in failures)
     for message, count in case["messages"].items():
         if "Error" in message:
@@ -108,11 +108,11 @@ def test_exceptions_and_sampled_sizes_agree(case, paths):
             assert_same_rate(ours, len(trials), count, case, message)
 
     sound = torch.ones(len(trials), dtype=torch.bool)
-    sound[[each.trial for each in failures if each.failure.outcome == "broken"]] = False
+    sound[[each.spec for each in failures if each.failure.outcome == "broken"]] = False
     if not case["sampled"]:
         assert not sound.any()
         return
-    state = next(islice(stage.engine.states(trials[sound][:MEANS_OVER]), stage.engine.chain.judged_at, None))
+    state = next(islice(prepared.engine.states(trials[sound][:MEANS_OVER]), prepared.engine.chain.judged_at, None))
     counts = [*(state.counts(level) for level in range(4)), *(edge_counts(state, level) for level in (1, 2, 3))]
     ours, theirs = torch.stack(counts, 1).double().numpy(), case["sampled"]
     error = np.sqrt(ours.var(0, ddof=1) / len(ours) + np.square(theirs["std"]) / theirs["batches"])

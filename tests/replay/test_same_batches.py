@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from lidaraudit.chain.batches import Trials
-from lidaraudit.chain.ragged import Workspace
-from lidaraudit.chain.skeletons import Skeletons
 from lidaraudit.errors import DeviceError
-from lidaraudit.replay import engine as engine_module
-from lidaraudit.replay.engine import Engine, Pacer
+from lidaraudit.skeleton import engine as engine_module
+from lidaraudit.skeleton.batches import BatchSpecs
+from lidaraudit.skeleton.engine import Engine, Pacer
+from lidaraudit.skeleton.ragged import Workspace
+from lidaraudit.skeleton.skeletons import Skeletons
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, stage_of, step, stock_chain
 
 CHAINS = {
@@ -31,22 +31,22 @@ def threads():
 @each_chain
 @each_layout
 def test_chunks_threads_and_memory_change_nothing(layout, chain, threads):
-    stage = stage_of(clouds(layout, "sliver", "lake"), chain)
-    trials = stage.schedule.trials(0, 150)
-    expected = stage.engine.failures(trials)
+    prepared = stage_of(clouds(layout, "sliver", "lake"), chain)
+    trials = prepared.schedule.specs(0, 150)
+    expected = prepared.engine.failures(trials)
     assert 5 < len(expected) < 150
     for count, budget in ((1, 3 << 20), (3, 4 << 30)):
         threads(count)
-        assert Engine(stage.engine.chain, stage.engine.skeletons, budget).failures(trials) == expected
+        assert Engine(prepared.engine.chain, prepared.engine.skeletons, budget).failures(trials) == expected
     alone = [
-        (at, each.failure, each.centres) for at in range(25) for each in stage.engine.failures(trials[at : at + 1])
+        (at, each.failure, each.centres) for at in range(25) for each in prepared.engine.failures(trials[at : at + 1])
     ]
-    assert alone == [(each.trial, each.failure, each.centres) for each in expected if each.trial < 25]
+    assert alone == [(each.spec, each.failure, each.centres) for each in expected if each.spec < 25]
 
 
 def test_another_seed_gives_other_batches():
     stages = [stage_of(clouds("spt2.0", "lake"), CHAINS["stock"], seed=seed) for seed in (0, 1)]
-    first, second = (stage.engine.failures(stage.schedule.trials(0, 50)) for stage in stages)
+    first, second = (prepared.engine.failures(prepared.schedule.specs(0, 50)) for prepared in stages)
     assert first != second
 
 
@@ -54,10 +54,10 @@ def test_another_seed_gives_other_batches():
 @each_layout
 def test_no_tensor_is_made_on_the_default_device(layout, chain):
     """Stands in for a GPU: a tensor that ignores the engine's device lands on "meta", and the run fails."""
-    stage = stage_of(clouds(layout, "sliver", "lake"), chain)
-    expected = stage.engine.failures(stage.schedule.trials(0, 30))
+    prepared = stage_of(clouds(layout, "sliver", "lake"), chain)
+    expected = prepared.engine.failures(prepared.schedule.specs(0, 30))
     with torch.device("meta"):
-        assert stage.engine.failures(stage.schedule.trials(0, 30)) == expected
+        assert prepared.engine.failures(prepared.schedule.specs(0, 30)) == expected
 
 
 def capped(nodes):
@@ -81,27 +81,27 @@ LARGE_CHAINS = {
 @each_layout
 def test_the_shortcut_changes_no_verdict(layout, chain):
     """On a cloud with so few top-level edges that batches fail, next to others that the shortcut proves."""
-    stage = stage_of([city(layout, "city.h5", top_edges=0.02)], chain)
-    trials = stage.schedule.trials(0, 200)
-    plain = Engine(stage.engine.chain, stage.engine.skeletons, 1 << 30, shortcuts=False)
-    assert stage.engine.failures(trials) == plain.failures(trials)
+    prepared = stage_of([city(layout, "city.h5", top_edges=0.02)], chain)
+    trials = prepared.schedule.specs(0, 200)
+    plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
+    assert prepared.engine.failures(trials) == plain.failures(trials)
 
 
 @each_layout
 @pytest.mark.parametrize("cap", [0, 2500])
 def test_the_shortcut_proves_healthy_batches(layout, cap):
-    stage = stage_of([city(layout, "city.h5")], [*stock_chain(r=90)[:-1], capped(cap), FEATURES])
-    start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
+    prepared = stage_of([city(layout, "city.h5")], [*stock_chain(r=90)[:-1], capped(cap), FEATURES])
+    start = prepared.engine.start(prepared.schedule.specs(0, 100), Workspace())
     with torch.device("meta"):
-        proved = [shortcut.proves(start) for shortcut in stage.engine.shortcuts]
+        proved = [shortcut.proves(start) for shortcut in prepared.engine.shortcuts]
     assert torch.stack(proved).any(0).sum() >= 80
 
 
 @each_layout
 def test_the_shortcut_proves_healthy_batches_of_small_clouds(layout):
-    stage = stage_of(clouds(layout, "town_a", "town_b", "birds", "sliver"), stock_chain(k=4))
-    start = stage.engine.start(stage.schedule.trials(0, 100), Workspace())
-    assert stage.engine.shortcuts[-1].proves(start).sum() >= 80
+    prepared = stage_of(clouds(layout, "town_a", "town_b", "birds", "sliver"), stock_chain(k=4))
+    start = prepared.engine.start(prepared.schedule.specs(0, 100), Workspace())
+    assert prepared.engine.shortcuts[-1].proves(start).sum() >= 80
 
 
 SMALL_CHAINS = {
@@ -114,11 +114,11 @@ SMALL_CHAINS = {
 
 @pytest.mark.parametrize("chain", SMALL_CHAINS.values(), ids=SMALL_CHAINS)
 def test_the_shortcut_proves_no_batch_whose_links_break(chain):
-    stage = stage_of(clouds("spt3", "town_a"), chain)
-    trials = stage.schedule.trials(0, 200)
-    plain = Engine(stage.engine.chain, stage.engine.skeletons, 1 << 30, shortcuts=False)
-    failed = [each.trial for each in plain.failures(trials)]
-    proved = stage.engine.shortcuts[-1].proves(stage.engine.start(trials, Workspace()))
+    prepared = stage_of(clouds("spt3", "town_a"), chain)
+    trials = prepared.schedule.specs(0, 200)
+    plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
+    failed = [each.spec for each in plain.failures(trials)]
+    proved = prepared.engine.shortcuts[-1].proves(prepared.engine.start(trials, Workspace()))
     assert failed
     assert proved.any()
     assert not proved[failed].any()
@@ -126,12 +126,12 @@ def test_the_shortcut_proves_no_batch_whose_links_break(chain):
 
 def test_a_batch_too_large_for_one_of_many_threads_gets_the_whole_budget(threads, monkeypatch):
     monkeypatch.setattr(engine_module, "_LEAST_PER_THREAD", 1)
-    stage = stage_of(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
-    trials, workspace = stage.schedule.trials(0, 70), Workspace()
-    list(stage.engine.states(trials[:1], workspace))
+    prepared = stage_of(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
+    trials, workspace = prepared.schedule.specs(0, 70), Workspace()
+    list(prepared.engine.states(trials[:1], workspace))
     threads(8)
-    tight = Engine(stage.engine.chain, stage.engine.skeletons, workspace.peak * engine_module.BYTES_PER_ROW)
-    assert tight.failures(trials) == stage.engine.failures(trials) != []
+    tight = Engine(prepared.engine.chain, prepared.engine.skeletons, workspace.peak * engine_module.BYTES_PER_ROW)
+    assert tight.failures(trials) == prepared.engine.failures(trials) != []
 
 
 def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
@@ -141,7 +141,7 @@ def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
             raise torch.cuda.OutOfMemoryError
         return piece.streams.tolist()
 
-    trials = Trials(torch.zeros(100, 1, dtype=torch.int64), torch.arange(100))
+    trials = BatchSpecs(torch.zeros(100, 1, dtype=torch.int64), torch.arange(100))
     room = 5
     pieces = Pacer(1 << 30, torch.device("cpu")).map(work, trials)
     assert [stream for _, streams in pieces for stream in streams] == list(range(100))
@@ -152,7 +152,7 @@ def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
 
 def test_splits_share_one_copy_of_the_skeletons_on_a_device():
     skeletons = stage_of(clouds("spt3", "lake"), CHAINS["stock"]).engine.skeletons
-    first, second = (Skeletons(skeletons.pack, skeletons.keys, torch.device("meta")) for _ in range(2))
+    first, second = (Skeletons(skeletons.archive, skeletons.keys, torch.device("meta")) for _ in range(2))
     assert first.levels[1]["pos"] is second.levels[1]["pos"]
     assert first.levels[1]["pos"].is_meta
     assert not skeletons.levels[1]["pos"].is_meta

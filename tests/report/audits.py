@@ -4,8 +4,8 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from lidaraudit.findings import Finding
 from lidaraudit.results.audit import Audit
+from lidaraudit.results.findings import Finding
 from lidaraudit.results.replay import Cause, CloudTally, Failure, ReplayResult, Tally
 from lidaraudit.results.scan import FileSummary, ScanResult, SplitSummary
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from junitparser import JUnitXml
 
 from lidaraudit.api import AuditError, Status, render, write_html
-from lidaraudit.findings import Finding
+from lidaraudit.results.findings import Finding
 from lidaraudit.results.replay import BatchSizes, Spread
 from tests.report.audits import replayed, scanned, tally
 

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.config.load import load_config
-from lidaraudit.dataset.discover import discover
 from lidaraudit.formats.cloud import Children, Cloud, Layout
 from lidaraudit.formats.hdf5 import write_cloud
-from lidaraudit.replay.options import ReplayOptions
-from lidaraudit.replay.stage import prepare_stages
-from lidaraudit.replay.store import SkeletonStore
+from lidaraudit.replay.inputs import open_run
+from lidaraudit.replay.prepare import prepare_run
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.risk.options import RiskOptions
+from lidaraudit.settings.options import Settings
+from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.dataset.discover import discover
 from tests.replay.support import write_config
 
 LAYOUTS = {2: Layout.SPT_2_1, 3: Layout.SPT_3}
@@ -74,18 +73,18 @@ def no_pair_left(nodes, pairs, kept):
 
 
 def stages_of(paths, chain, batch_size=1, trainer=None, **options):
-    config, chosen = load_config(write_config(chain, batch_size, trainer)), ReplayOptions(**options)
-    with SkeletonStore(discover(paths, config=config), config, chosen) as store:
-        return prepare_stages(store, config, chosen)
+    config, chosen = load_config(write_config(chain, batch_size, trainer)), Settings(**options)
+    with open_run(discover(paths, config=config), config, chosen) as inputs:
+        return prepare_run(inputs)
 
 
 def forecast_of(stages, epochs=800, **options):
-    return forecast(stages, epochs, RiskOptions(**options), mapped=False)
+    return forecast(stages, epochs, Settings(**options), mapped=False)
 
 
 def plainly(stages, epochs):
     """The share of epochs that crash, and the silent batches per epoch."""
-    stage = stages.by_split["train"]
-    failures = stage.engine.failures(stage.schedule.trials(0, epochs))
-    crashed = {each.trial // stage.schedule.per_epoch for each in failures if not each.failure.silent}
+    prepared = stages.by_split["train"]
+    failures = prepared.engine.failures(prepared.schedule.specs(0, epochs))
+    crashed = {each.spec // prepared.schedule.per_epoch for each in failures if not each.failure.silent}
     return len(crashed) / epochs, sum(each.failure.silent for each in failures) / epochs

@@ -7,7 +7,7 @@ import pytest
 
 from lidaraudit.progress import quiet
 from lidaraudit.risk.bound import survey
-from lidaraudit.risk.given import Chosen, run_batches
+from lidaraudit.risk.fixed_centres import FixedCentres, run_batches
 from lidaraudit.risk.thinning import thinning_of
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, step, stock_chain
 from tests.risk.support import forecast_of, plainly, stages_of
@@ -39,7 +39,7 @@ EPOCHS = 2500
 def test_the_forecast_agrees_with_plain_replay(layout, case):
     names, batch_size, chain, options = CASES[case]
     stages = stages_of(clouds(layout, *names), chain, batch_size, **options)
-    risk = forecast_of(stages, precision=0.1, max_risk=1, effort=0.05)
+    risk = forecast_of(stages, precision=0.1, max_risk="100%", effort=0.05)
     for chance, seen in zip((risk.per_epoch, risk.silent), plainly(stages, EPOCHS), strict=True):
         assert chance.low - 4 * math.sqrt(chance.low / EPOCHS) <= seen
         assert seen <= chance.high + 4 * math.sqrt(chance.high / EPOCHS)
@@ -59,12 +59,12 @@ def test_the_forecast_agrees_with_plain_replay(layout, case):
 def test_each_cell_bounds_every_centre_in_it(layout, name, crop, effort):
     """With one draw, so that the bound is tight enough to be caught out."""
     chain = [VOXELS, stock_chain(k=1, **crop)[1], step("SampleSegments", ratio=[0, 0, 0.5]), FEATURES]
-    stage = stages_of(clouds(layout, name), chain).by_split["train"]
-    cells, random, repeats = survey(stage, 0, effort, quiet).cells, np.random.default_rng(0), 4
-    bound = np.repeat(np.maximum(cells["danger"] * thinning_of(stage).factor, cells["covers"]), cells["count"])
+    prepared = stages_of(clouds(layout, name), chain).by_split["train"]
+    cells, random, repeats = survey(prepared, 0, effort, quiet).cells, np.random.default_rng(0), 4
+    bound = np.repeat(np.maximum(cells["danger"] * thinning_of(prepared).factor, cells["covers"]), cells["count"])
     nodes = np.repeat(np.arange(len(bound)), repeats)[:, None]
-    failures = run_batches(stage.engine, random, np.zeros_like(nodes), Chosen(np.zeros(1, np.int64), nodes))
-    failed = np.bincount([each.trial // repeats for each in failures], minlength=len(bound))
+    failures = run_batches(prepared.engine, random, np.zeros_like(nodes), FixedCentres(np.zeros(1, np.int64), nodes))
+    failed = np.bincount([each.spec // repeats for each in failures], minlength=len(bound))
     assert failed.any()
     for most in (0.01, 0.1, 0.5):
         allowed = repeats * bound[bound < most].sum()

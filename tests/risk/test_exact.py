@@ -96,7 +96,7 @@ def test_the_interval_covers_the_truth_for_90_seeds_in_100(case):
         stages, truth = thinned_pairs(2, 14)
     else:
         stages, truth = stages_of([with_strays("a.h5", 3, 70, 7)], stock_chain(k=5)), all_strays(70, 7, 5)
-    chances = [forecast_of(reseeded(stages, seed), max_risk=1, effort=0.004).per_epoch for seed in range(100)]
+    chances = [forecast_of(reseeded(stages, seed), max_risk="100%", effort=0.004).per_epoch for seed in range(100)]
     assert sum(each.low <= truth <= each.high for each in chances) >= 90
     estimates = [each.estimate for each in chances]
     spread = math.sqrt(sum((each - truth) ** 2 for each in estimates)) / len(estimates)

@@ -6,11 +6,11 @@ import pytest
 
 from lidaraudit.results.risk import Chance
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.risk.options import RiskOptions
+from lidaraudit.settings.options import Settings
 from tests.replay.support import FEATURES, VOXELS, clouds, stock_chain
 from tests.risk.support import all_strays, cliques, constructed, huddle, stages_of, with_strays
 
-QUICK = RiskOptions(effort=0.01)
+QUICK = Settings(effort=0.01)
 
 
 def asked(stages, sizes, options=QUICK, **more):
@@ -43,7 +43,7 @@ def test_its_risk_is_that_of_one_shuffled_batch_for_each_process(options, proces
 def test_the_full_batches_count_too():
     """A batch has one crop, so a last batch is as likely to fail as the one full batch. Only both pass the limit."""
     stages = stages_of([*healthy(2, 1), with_strays("z.h5", 2, 101, 1)], stock_chain(k=1), 2)
-    risk = forecast(stages, 40, RiskOptions(max_risk=0.26, precision=0.1, effort=0.05), last_batches=[1])
+    risk = forecast(stages, 40, Settings(max_risk=0.26, precision=0.1, effort=0.05), last_batches=[1])
     assert risk.verdict == "below"
     assert risk.other_last_batch.per_run.estimate == pytest.approx(Chance(1 / 101).repeated(40).estimate, rel=0.2)
 
@@ -54,7 +54,7 @@ def test_healthy_towns_pass_with_any_last_batch(tmp_path, layout, count):
     paths = [tmp_path / f"{n}.h5" for n in range(count)]
     for n, path in enumerate(paths):
         path.symlink_to(clouds(layout, "town_a", "town_b")[n % 2])
-    risk = asked(stages_of(paths, stock_chain(k=4), 4), [1, 2, 3, 4], RiskOptions())
+    risk = asked(stages_of(paths, stock_chain(k=4), 4), [1, 2, 3, 4], Settings())
     assert (risk.verdict, risk.other_last_batch) == ("below", None)
 
 

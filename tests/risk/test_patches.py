@@ -7,25 +7,24 @@ import numpy as np
 import pytest
 import torch
 
-from lidaraudit.chain.batches import Centres, Trials
-from lidaraudit.chain.ragged import Workspace
-from lidaraudit.chain.shortcut import Outline
-from lidaraudit.risk.covers import coverable
-from lidaraudit.risk.patches import patcher_for
+from lidaraudit.risk.patches import coverable, patcher_for
+from lidaraudit.skeleton.batches import BatchSpecs, Centres
+from lidaraudit.skeleton.ragged import Workspace
+from lidaraudit.skeleton.shortcut import ChainShape
 from tests.replay.support import FEATURES, clouds, step
 from tests.risk.support import constructed, stages_of
 
 
 def prepared(path, crop):
     engine = stages_of([path], [crop, FEATURES]).by_split["train"].engine
-    return engine, replace(Outline.of(engine.chain).crop, disjoint=True)
+    return engine, replace(ChainShape.of(engine.chain).crop, disjoint=True)
 
 
 def centred(engine, level, nodes):
     """A batch of the one cloud for each node."""
     node = torch.tensor(nodes).to(engine.skeletons.device)
     zero, number = 0 * node, torch.arange(len(node), device=node.device)
-    return engine.start(Trials(zero[:, None], zero), Workspace()), Centres(
+    return engine.start(BatchSpecs(zero[:, None], zero), Workspace()), Centres(
         level, number, zero, number, zero, zero, node
     )
 

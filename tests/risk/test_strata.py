@@ -7,18 +7,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lidaraudit.chain.ragged import Workspace
-from lidaraudit.chain.shortcut import Outline
 from lidaraudit.formats.cloud import Children, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.progress import quiet
 from lidaraudit.risk import kinds
 from lidaraudit.risk.bound import survey
 from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.given import Chosen
-from lidaraudit.risk.samples import Sample
+from lidaraudit.risk.fixed_centres import FixedCentres, weighted_ratios
+from lidaraudit.risk.samples import StratumSample
 from lidaraudit.risk.strata import Covering, Joined, Pooled, Sparse, Steered
-from lidaraudit.risk.weighted import weighted_ratios
+from lidaraudit.skeleton.ragged import Workspace
+from lidaraudit.skeleton.shortcut import ChainShape
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, step, stock_chain
 from tests.risk.support import all_strays, constructed, forecast_of, huddle, stages_of, with_pairs, with_strays
 
@@ -109,16 +108,16 @@ def test_the_strata_agree_with_plain_replay(monkeypatch, case, generation):
     """Failures are common here, so that replay can count them. Steering is kept on all the same."""
     monkeypatch.setattr(kinds, "_MOST_STEERED", math.inf)
     paths, _, chain, options, expected = CASES[case]
-    stage = stages_of(paths(generation), chain, 2, **options).by_split["train"]
-    found, mean, variance = survey(stage, 0, 0.1, quiet), 0, 0
+    prepared = stages_of(paths(generation), chain, 2, **options).by_split["train"]
+    found, mean, variance = survey(prepared, 0, 0.1, quiet), 0, 0
     assert expected in map(type, found.strata)
     for number, stratum in enumerate(found.strata):
-        sample = Sample(stratum, [number])
-        sample.extend(stage.engine, Costs(stage), TRIES)
+        sample = StratumSample(stratum, [number])
+        sample.extend(prepared.engine, Costs(prepared), TRIES)
         weights = np.array([hit.weight for hit in sample.hits])
         mean += weights.sum() / TRIES
         variance += ((weights**2).sum() - weights.sum() ** 2 / TRIES) / TRIES**2
-    seen = len(stage.engine.failures(stage.schedule.trials(0, EPOCHS))) / EPOCHS
+    seen = len(prepared.engine.failures(prepared.schedule.specs(0, EPOCHS))) / EPOCHS
     error = math.sqrt(variance + seen / EPOCHS)
     assert abs(mean - seen) < 4 * error < 0.45 * seen
     assert seen <= found.bound
@@ -128,13 +127,13 @@ def test_the_strata_agree_with_plain_replay(monkeypatch, case, generation):
 def test_the_ratio_of_weighted_centres_is_how_often_the_engine_draws_them(use_batch):
     paths = [with_heavy_end(constructed(f"{nodes}.h5", 2, huddle(nodes), []), 1) for nodes in (2, 3)]
     chain = unthinned(k=3, by_size=True, use_batch=use_batch)
-    stage = stages_of(paths, chain, 2, batching="sequential").by_split["train"]
-    engine, outline = stage.engine, Outline.of(stage.engine.chain)
-    trials = stage.schedule.trials(0, 20_000).to(engine.skeletons.device)
-    _, centres = outline.crop.draw(outline.up_to_crop(engine.start(trials, Workspace())))
+    prepared = stages_of(paths, chain, 2, batching="sequential").by_split["train"]
+    engine, shape = prepared.engine, ChainShape.of(prepared.engine.chain)
+    trials = prepared.schedule.specs(0, 20_000).to(engine.skeletons.device)
+    _, centres = shape.crop.draw(shape.up_to_crop(engine.start(trials, Workspace())))
     drawn = centres.slot, centres.node - engine.skeletons.levels[1].start[centres.cloud]
     choices, counts = np.unique(np.hstack([each.view(-1, 3).cpu() for each in drawn]), axis=0, return_counts=True)
-    ratios, _ = weighted_ratios(engine, outline, np.tile([0, 1], (len(choices), 1)), Chosen(*np.hsplit(choices, 2)))
+    ratios, _ = weighted_ratios(engine, shape, np.tile([0, 1], (len(choices), 1)), FixedCentres(*np.hsplit(choices, 2)))
     expected = ratios * len(trials) / len(choices)
     assert ratios.max() > 1.4 * ratios.min()
     assert ratios.mean() == pytest.approx(1)

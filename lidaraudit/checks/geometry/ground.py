@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from lidaraudit.checks.context import GroundFilter
 from lidaraudit.checks.facts import FEWEST_POINTS, GroundFit
 from lidaraudit.checks.geometry.cells import Cells, run_starts
 from lidaraudit.checks.geometry.points import Points
-from lidaraudit.checks.settings import GroundFilter
 
 MAX_LOW_POINTS = 2_000_000  # the lowest this many decide a close call
 _PATCH = 3  # columns a side: wider than most roofs, so that a patch's lowest point is on the ground

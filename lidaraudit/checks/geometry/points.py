@@ -17,7 +17,7 @@ BLOCK = 50_000  # points worked on at once: few enough for the processor's cache
 
 
 @dataclass(frozen=True)
-class Block:
+class PointBlock:
     """Some points, with the box round them."""
 
     load: Callable[[], np.ndarray]
@@ -27,26 +27,26 @@ class Block:
     high: np.ndarray
 
     @classmethod
-    def of(cls, xyz: np.ndarray, load: Callable[[], np.ndarray] | None = None) -> "Block":
+    def of(cls, xyz: np.ndarray, load: Callable[[], np.ndarray] | None = None) -> "PointBlock":
         return cls(load or (lambda: xyz), xyz.shape[1], xyz.min(axis=1), xyz.max(axis=1))
 
-    def section(self, xyz: np.ndarray, start: int, stop: int) -> "Block":
+    def section(self, xyz: np.ndarray, start: int, stop: int) -> "PointBlock":
         """Part of this block, whose points `xyz` are."""
-        return Block.of(xyz[:, start:stop], lambda: self.load()[:, start:stop])
+        return PointBlock.of(xyz[:, start:stop], lambda: self.load()[:, start:stop])
 
 
-class Store(ExitStack):
+class PointStore(ExitStack):
     """Collects blocks, which stay valid until it is closed."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: list[Block] = []
+        self.blocks: list[PointBlock] = []
         self._count = 0
         self._file: IO[bytes] | None = None
 
     def add(self, xyz: np.ndarray) -> None:
         self._count += xyz.shape[1]
-        self.blocks.append(Block.of(xyz, self._spill(xyz) if self._count > POINTS_IN_MEMORY else None))
+        self.blocks.append(PointBlock.of(xyz, self._spill(xyz) if self._count > POINTS_IN_MEMORY else None))
 
     def _spill(self, xyz: np.ndarray) -> Callable[[], np.ndarray]:
         try:
@@ -63,7 +63,7 @@ class Store(ExitStack):
 
 @dataclass(frozen=True)
 class Points:
-    blocks: Sequence[Block]
+    blocks: Sequence[PointBlock]
     scale: np.ndarray
     offset: np.ndarray
     """World coordinates are `integers * scale + offset`."""
@@ -77,7 +77,7 @@ class Points:
         low = columns.min(axis=1)
         scale = np.maximum(1e-3, (columns.max(axis=1) - low) / 2**30)
         xyz = np.rint((columns - low[:, None]) / scale[:, None]).astype(np.int32)
-        return cls([Block.of(xyz)], scale, offset + low, scale)
+        return cls([PointBlock.of(xyz)], scale, offset + low, scale)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return (block.load() for block in self.blocks)
@@ -104,7 +104,7 @@ class Points:
 
     def split(self, label: Callable[[np.ndarray], np.ndarray], parts: int) -> list["Points"]:
         """The points of each label below `parts`. This reorders the points within their blocks."""
-        found: list[list[Block]] = [[] for _ in range(parts + 1)]
+        found: list[list[PointBlock]] = [[] for _ in range(parts + 1)]
         for block in self.blocks:
             xyz = block.load()
             labels = label(xyz).astype(np.uint8 if parts < 255 else np.uint16, copy=False)

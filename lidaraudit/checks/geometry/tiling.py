@@ -4,7 +4,7 @@ import numpy as np
 
 from lidaraudit.checks.geometry.cells import Cells
 from lidaraudit.checks.geometry.points import Points
-from lidaraudit.config.training import Tiling
+from lidaraudit.spt.config.training import Tiling
 
 
 def cut(points: Points, tiling: Tiling) -> list[Points]:

@@ -8,7 +8,7 @@ import numpy as np
 from lidaraudit.report.html.footprints import HEIGHT, WIDTH
 from lidaraudit.report.words import percent, place
 from lidaraudit.results.risk import CloudRisk, RiskResult
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 MAX_MAPS = 12
 MAX_SPOTS = 1500

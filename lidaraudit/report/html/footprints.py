@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from lidaraudit.report.parts.dataset import KIND_TITLES
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.scan import FileSummary
-from lidaraudit.spelling import counted, joined
+from lidaraudit.wording import counted, joined
 
 WIDTH, HEIGHT = 1000, 620
 SMALLEST_SIDE = 7

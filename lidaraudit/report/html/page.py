@@ -20,7 +20,7 @@ from lidaraudit.report.parts.reproduction import case_fields
 from lidaraudit.report.words import printable, shell
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case, StepCounts
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 # A case folder may come from elsewhere; ours are a few hundred kilobytes.
 MAX_PICTURE_BYTES = 8_000_000

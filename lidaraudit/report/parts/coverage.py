@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lidaraudit.report.document import Bullets, Entry, Line, Part, Section
 from lidaraudit.results.audit import Audit
-from lidaraudit.spelling import counted, joined
+from lidaraudit.wording import counted, joined
 
 STALE_SHOWN = 5
 

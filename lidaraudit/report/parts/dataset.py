@@ -7,7 +7,7 @@ from lidaraudit.report.json_report import plain
 from lidaraudit.report.words import percent, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.scan import Kind, SplitSummary
-from lidaraudit.spelling import joined
+from lidaraudit.wording import joined
 
 KIND_TITLES: dict[Kind, str] = {"tile": "Raw tiles", "cloud": "Preprocessed clouds"}
 

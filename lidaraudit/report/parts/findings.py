@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from lidaraudit.findings import Finding
 from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section
 from lidaraudit.report.words import sentence
 from lidaraudit.results.audit import Audit
-from lidaraudit.spelling import counted, joined
+from lidaraudit.results.findings import Finding
+from lidaraudit.wording import counted, joined
 
 SHOWN_PER_CHECK = 3
 

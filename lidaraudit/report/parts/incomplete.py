@@ -3,7 +3,7 @@
 from lidaraudit.report.document import Block, Command, Entry, Line, Part, Section
 from lidaraudit.report.words import shell
 from lidaraudit.results.audit import Audit, Verdict
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 _REPEATABLE = ("--set", "--harmless")
 

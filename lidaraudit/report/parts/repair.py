@@ -9,7 +9,7 @@ from lidaraudit.report.parts.risk import with_interval
 from lidaraudit.report.words import percent
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import FixResult
-from lidaraudit.spelling import counted, joined
+from lidaraudit.wording import counted, joined
 
 SHOWN = 12
 

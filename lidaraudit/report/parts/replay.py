@@ -9,7 +9,7 @@ from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, or
 from lidaraudit.report.words import how_often, percent, place, rounded
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Cause, ReplayResult, Tally
-from lidaraudit.spelling import counted, joined
+from lidaraudit.wording import counted, joined
 
 CONFIDENCE = 0.95
 CAUSES_SHOWN = 3

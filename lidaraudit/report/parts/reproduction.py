@@ -6,7 +6,7 @@ from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, or
 from lidaraudit.report.words import place
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case
-from lidaraudit.spelling import joined
+from lidaraudit.wording import joined
 
 
 def describe(audit: Audit) -> Part:

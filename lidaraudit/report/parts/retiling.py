@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lidaraudit.report.document import Command, Entry, Line, Part, Section, Table
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import Piece
-from lidaraudit.spelling import counted
+from lidaraudit.wording import counted
 
 SHOWN = 12
 

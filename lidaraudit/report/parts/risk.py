@@ -10,14 +10,14 @@ from lidaraudit.report.json_report import plain
 from lidaraudit.report.parts.failures import SPLIT_NAMES, fault, origin
 from lidaraudit.report.words import how_often, percent, place, rounded
 from lidaraudit.results.audit import Audit
-from lidaraudit.results.risk import Chance, Remedy, RiskResult, Verdict
-from lidaraudit.spelling import counted
+from lidaraudit.results.risk import Chance, Remedy, RiskResult, RiskVerdict
+from lidaraudit.wording import counted
 
 CLOUDS_SHOWN = 5
 CAUSES_SHOWN = 3
 
 _KINDS = {"override": "an override", "source": "a change to SPT's source", "data": "a change to the data"}
-_LEVELS: dict[Verdict, tuple[Level, Tone]] = {
+_LEVELS: dict[RiskVerdict, tuple[Level, Tone]] = {
     "above": ("error", "error"),
     "undecided": ("warning", "warning"),
     "below": ("passed", ""),

@@ -4,7 +4,7 @@ from lidaraudit.report.document import Fields, Part, Section, Table
 from lidaraudit.report.parts.failures import SPLIT_NAMES
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import BatchSizes, Spread
-from lidaraudit.spelling import counted, joined
+from lidaraudit.wording import counted, joined
 
 
 def describe(audit: Audit) -> Part:

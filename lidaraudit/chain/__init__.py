@@ -1,1 +1,0 @@
-"""SPT's on-device transforms, run on many batches at once."""

@@ -1,1 +1,0 @@
-"""The steps that change values, on the real tensors of one batch. Importing them imports torch_geometric."""

@@ -1,1 +1,0 @@
-"""The same tasks on a Dask cluster. Dask is imported only once a scheduler is named."""

@@ -1,1 +1,0 @@
-"""The training config, and the settings of the tool itself, as typed and frozen values."""

@@ -1,1 +1,0 @@
-"""The files of a dataset: splits, hashes and sub-tile names."""

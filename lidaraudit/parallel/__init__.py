@@ -1,0 +1,1 @@
+"""Runs tasks in other processes: on this machine, or on a Dask cluster."""

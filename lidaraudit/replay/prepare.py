@@ -1,0 +1,138 @@
+"""Gives each split of a run its skeletons, its chain and its epochs, for lidaraudit's own model of SPT."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from lidaraudit.errors import AuditError
+from lidaraudit.formats.source import CloudSource
+from lidaraudit.replay.epochs import Schedule, SplitPlan
+from lidaraudit.replay.inputs import RunInputs, RunNotes
+from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.skeleton.archive import SkeletonArchive
+from lidaraudit.skeleton.build import SkeletonSummary
+from lidaraudit.skeleton.cache import key_of
+from lidaraudit.skeleton.device import choose_device, default_budget, device_for
+from lidaraudit.skeleton.engine import Engine
+from lidaraudit.skeleton.skeletons import Skeletons
+from lidaraudit.spt.chain import chain_for
+from lidaraudit.spt.config.training import WHOLE_CONFIG, TrainingConfig
+from lidaraudit.spt.dataset.files import is_confirmed
+
+_SELECT_BY_KEY = "NAGSelectByKey"
+
+
+@dataclass(frozen=True)
+class PreparedSplit(SplitPlan):
+    """One split, ready to run."""
+
+    engine: Engine
+
+
+@dataclass
+class PreparedRun:
+    """The splits that can be replayed, and what had to be left out."""
+
+    inputs: RunInputs
+    device: torch.device
+    by_split: dict[str, PreparedSplit] = field(default_factory=dict)
+    notes: RunNotes = field(default_factory=RunNotes)
+    other_last_batches: Sequence[int] = ()
+    """The sizes that training's last batch could also have, since its list of clouds is not confirmed."""
+
+    def add(self, split: str, sources: Sequence[CloudSource], archive: SkeletonArchive) -> None:
+        """Prepare a split, or note why its chain cannot be run."""
+        config, settings, notes = self.inputs.config, self.inputs.settings, self.notes
+        skeletons = skeletons_of(sources, archive, self.device)
+        if name := _undeclared(self.inputs, split):
+            notes.unknowns.append(_unrun(split, f"{split}_transform has {name}, which is not modelled", name))
+            return
+        if _is_masked(split, skeletons.summaries[0], config) and _SELECT_BY_KEY not in settings.harmless:
+            reason = f"its clouds mark validation points (is_val), which SPT selects with {_SELECT_BY_KEY}"
+            if split == "train":
+                raise AuditError(
+                    f"The train chain cannot be replayed: {reason}. Use --spt, or datamodule.trainval=true."
+                )
+            notes.unknowns.append(_unrun(split, reason, _SELECT_BY_KEY))
+            return
+        chain = chain_for(split, skeletons, config, settings.harmless)
+        if split not in config.chains and {"val": config.validates, "test": config.tests}[split]:
+            reason = f"The config has no on_device_{split}_transform, so {split} batches ran no step."
+            notes.unknowns.append(Unknown(reason, f"{WHOLE_CONFIG} Then run this again"))
+        if trusted := ", ".join(
+            [*(step.name for step in config.cloud_transforms.get(split, ())), *chain.taken_on_trust]
+        ):
+            notes.not_checked.append(f"Taken as harmless in the {split} chain, and not replayed: {trusted}.")
+        schedule = Schedule.of(split, [summary.nodes[0] for summary in skeletons.summaries], config, settings)
+        engine = Engine(chain, skeletons, settings.memory or default_budget(self.device))
+        self.by_split[split] = PreparedSplit(tuple(sources), schedule, engine)
+
+
+def prepare_run(inputs: RunInputs) -> PreparedRun:
+    config, run = inputs.config, PreparedRun(inputs, choose_device(inputs.settings.device))
+    if (steps := config.cloud_transforms.get("train")) and (name := _undeclared(inputs, "train")):
+        raise AuditError(
+            f"{config.source} runs {len(steps)} step(s) on each cloud before batching (train_transform), which cannot "
+            f"be replayed. Run SPT's own code with --spt or, if it keeps every node in place, pass --harmless {name}."
+        )
+    archive = inputs.load(run.notes)
+    run.device = device_for(inputs.settings.device, archive)
+    for split, files in inputs.clouds.items():
+        sources = _usable(inputs.readable(split), archive, run.notes)
+        run.notes.count_usable(split, len(sources), len(files))
+        if sources:
+            run.add(split, sources, archive)
+    if "train" in run.by_split and not is_confirmed(inputs.dataset, config):
+        run.other_last_batches = _other_last_batches(run.by_split["train"])
+    return run
+
+
+def _other_last_batches(prepared: PreparedSplit) -> list[int]:
+    """Past one cloud for each crop, more clouds only bring a batch closer to a full one."""
+    schedule = prepared.schedule
+    crops = max((each.draw.k for _, each in prepared.engine.chain.crops()), default=0)
+    most = 0 if schedule.drop_last else min(schedule.batch_size - 1, schedule.dealt, max(crops, 2))
+    return [size for size in range(1, most + 1) if size != schedule.last_batch]
+
+
+def _undeclared(inputs: RunInputs, split: str) -> str:
+    """The first step that runs on each cloud before batching, and that was not declared harmless."""
+    steps = inputs.config.cloud_transforms.get(split, ())
+    return next((step.name for step in steps if step.name not in inputs.settings.harmless), "")
+
+
+def _kind(summary: SkeletonSummary) -> str:
+    labels = f", with {summary.classes} label columns" if summary.classes else ""
+    return f"an SPT {summary.layout.generation} cloud of levels {summary.bottom} to {len(summary.nodes) - 1}{labels}"
+
+
+def _usable(sources: Sequence[CloudSource], archive: SkeletonArchive, notes: RunNotes) -> list[CloudSource]:
+    """The clouds of the commonest kind. The others could not be batched with them."""
+    kinds = {source.path: _kind(archive.entries[key_of(source.path)].summary) for source in sources}
+    for usual, count in Counter(kinds.values()).most_common(1):
+        for path, kind in kinds.items():
+            finding = Finding("collate-mismatch", "error", path, f"It is {kind}; {count:,} others are each {usual}.")
+            if kind != usual and finding not in notes.findings:
+                notes.findings.append(finding)
+        return [source for source in sources if kinds[source.path] == usual]
+    return []
+
+
+def skeletons_of(sources: Sequence[CloudSource], archive: SkeletonArchive, device: torch.device) -> Skeletons:
+    paths = [source.path for source in sources]
+    if len(kinds := {_kind(archive.entries[key_of(path)].summary): path for path in paths}) > 1:
+        described = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
+        raise AuditError(f"The clouds cannot be batched together: {described}.")
+    return Skeletons(archive, [key_of(path) for path in paths], device)
+
+
+def _unrun(split: str, reason: str, step: str) -> Unknown:
+    remedy = "Run your own code with `lidaraudit replay --spt CHECKOUT`. If that passes, declare the step"
+    return Unknown(f"The {split} chain was not run: {reason}.", remedy, ("--harmless", step))
+
+
+def _is_masked(split: str, summary: SkeletonSummary, config: TrainingConfig) -> bool:
+    whole = {"train": config.trainval, "val": config.val_on_test, "test": True}
+    return summary.mixes_validation and not whole[split]

@@ -1,0 +1,1 @@
+"""All that lidaraudit knows about Superpoint Transformer: its config, datasets, transforms and batching."""

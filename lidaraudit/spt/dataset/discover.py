@@ -1,0 +1,267 @@
+"""Find a dataset's tiles and clouds, from whatever paths the user gives."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from lidaraudit.errors import AuditError
+from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.spt.config.training import TrainingConfig
+from lidaraudit.spt.dataset.files import SPLITS, DataFile, Dataset, split_id
+from lidaraudit.spt.dataset.hashes import choose_hash
+from lidaraudit.spt.dataset.layout import (
+    CLOUD_SUFFIXES,
+    FOREIGN_SUFFIXES,
+    TILE_SUFFIXES,
+    FolderListing,
+    TreePlace,
+    absolute,
+    cloud_place,
+    tile_place,
+    walk,
+)
+from lidaraudit.spt.dataset.missing import missing_splits, unlisted_validation, unmade_subtiles, unmade_tiles
+from lidaraudit.spt.dataset.selection import apply_list, keep_tiling
+
+_Placed = tuple[DataFile, TreePlace | None]
+
+_ANY_SUFFIX = ("",)
+
+
+@dataclass
+class _FoundFiles:
+    tiles: list[_Placed] = field(default_factory=list)
+    clouds: list[_Placed] = field(default_factory=list)
+    files: set[Path] = field(default_factory=set)
+    """Those that were named one by one."""
+    untiled: set[Path] = field(default_factory=set)
+    """Clouds that count whatever the config's tiling: single files, and flat folders with no sub-tile names."""
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unread: list[Unknown] = field(default_factory=list)
+    """Tiles in a format that a scan cannot read."""
+
+
+def discover(
+    paths: Iterable[Path],
+    *,
+    config: TrainingConfig | None = None,
+    hash_name: str | None = None,
+    cloud_list: Path | None = None,
+    whole_run: bool = False,
+) -> Dataset:
+    """The files at `paths`, in the order given and then by split and id. No data file is opened.
+
+    With `whole_run`, also the other clouds that the config's run reads, and what is unknown about those.
+    """
+    paths = [Path(path) for path in paths]
+    found = _FoundFiles()
+    for path in paths:
+        (_add_folder if _is_folder(path) else _add_file)(path, found)
+    if not found.tiles and not found.clouds:
+        causes = [f"{finding.path}: {finding.message}" for finding in found.findings[:1]] + found.notes
+        raise AuditError(
+            " ".join([f"No .las, .laz or .h5 file in {', '.join(map(str, paths)) or 'no path'}.", *causes])
+        )
+    only_files = all(path in found.files for path in paths)
+    in_path = {place.hash for path in paths if (place := cloud_place(path.parent if path in found.files else path))}
+    in_path.discard(None)
+    trains_on_val = config and (config.trainval or config.train_on_val) and found.clouds and not only_files
+    in_tree = bool(whole_run or trains_on_val) and _add_rest_of_tree(paths, found)
+
+    root = _one_root(found.clouds) or next((place.root for _, place in found.tiles if place), None)
+    folders = _hash_folders(found, in_path, with_files=whole_run and not hash_name)
+    choice = choose_hash(folders, config, hash_name, in_path=bool(in_path) or not whole_run)
+    usable = not folders or choice.name is not None
+    dataset = Dataset(
+        tiles=_distinct(file for file, _ in found.tiles),
+        clouds=_distinct(file for file, place in found.clouds if not place or (usable and place.hash == choice.name)),
+        root=None if only_files else root,
+        hash=choice.name,
+        findings=tuple(each for each in dict.fromkeys(found.findings) if not _in_other_hash(each.path, choice.name)),
+        not_checked=tuple(dict.fromkeys(filter(None, (*found.notes, choice.note)))),
+        named=frozenset(found.files),
+        unknowns=(choice.unknown,) if choice.unknown else (),
+    )
+    if choice.name and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):
+        dataset = dataset.noting(f"Clouds outside any hash folder were left out: {strays:,}.")
+    on_disk = dataset.clouds
+    dataset = keep_tiling(dataset, config, found.untiled) if config else dataset
+    if cloud_list and usable:
+        dataset = apply_list(dataset, on_disk, Path(cloud_list), config)
+    if not whole_run:
+        return replace(dataset, unknowns=(*dataset.unknowns, *found.unread))
+    if not config or not on_disk:
+        return dataset
+    # In a tree, even the sub-tiles that are named one by one must make whole tiles.
+    tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and split_id(c.id)[0] != c.id)]
+    unknowns = (
+        *dataset.unknowns,
+        *unmade_tiles(dataset, on_disk, _raw_files(root, found), config),
+        *unmade_subtiles(dataset, tiled, config),
+        *unlisted_validation(dataset, config),
+        *(missing_splits(dataset, config) if in_tree else ()),
+    )
+    return replace(dataset, unknowns=unknowns)
+
+
+def _hash_folders(
+    found: _FoundFiles, in_path: Collection[str | None], *, with_files: bool
+) -> dict[str, list[DataFile]]:
+    """The clouds of each hash that is in question: those that the paths name, or else all."""
+    folders: dict[str, list[DataFile]] = {}
+    for file, place in found.clouds:
+        place = place or (cloud_place(file.path.parent) if with_files and len(in_path) == 1 else None)
+        if place and place.hash and (place.hash in in_path or not in_path):
+            folders.setdefault(place.hash, []).append(file)
+    return folders
+
+
+def _in_other_hash(path: Path, chosen: str | None) -> bool:
+    return bool(chosen and (place := cloud_place(path)) and place.hash not in (None, chosen))
+
+
+def discover_tiles(paths: Iterable[Path]) -> Dataset:
+    """The raw tiles alone, for which it does not matter how many hash folders there are."""
+    paths, found = list(paths), _FoundFiles()
+    for path in paths:
+        (_add_folder if _is_folder(path) else _add_file)(path, found)
+    if not found.tiles:
+        raise AuditError(f"No .las or .laz file in {', '.join(map(str, paths))}.")
+    tiles = _distinct(file for file, _ in found.tiles)
+    notes = tuple(dict.fromkeys(found.notes))
+    return Dataset(tiles, root=_one_root(found.tiles), findings=tuple(found.findings), not_checked=notes)
+
+
+def _is_folder(path: Path) -> bool:
+    try:
+        mode = path.stat().st_mode
+    except (OSError, ValueError) as error:
+        with suppress(OSError):
+            if path.name.lower().endswith(TILE_SUFFIXES + CLOUD_SUFFIXES) and path.is_symlink():
+                return False
+        raise AuditError(f"Cannot open {path}: {getattr(error, 'strerror', error)}.") from error
+    if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
+        raise AuditError(f"{path} is neither a file nor a folder.")
+    return stat.S_ISDIR(mode)
+
+
+def _add_file(path: Path, found: _FoundFiles) -> None:
+    suffix = path.suffix.lower()
+    if suffix not in TILE_SUFFIXES + CLOUD_SUFFIXES:
+        raise AuditError(f"{path} is not a .las, .laz or .h5 file.")
+    (found.tiles if suffix in TILE_SUFFIXES else found.clouds).append((DataFile(path, "train", path.stem), None))
+    found.files.add(path)
+    found.untiled.add(path)
+
+
+def _add_folder(top: Path, found: _FoundFiles) -> None:
+    listing = walk(top)
+    found.findings += sorted(listing.findings, key=lambda finding: finding.path)
+
+    clouds = _without_strays(_placed(top, listing, CLOUD_SUFFIXES, cloud_place), top, "Clouds", found)
+    tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES, tile_place), top, "Tiles", found)
+    _one_root(tiles + clouds)
+    found.tiles += tiles
+    found.clouds += clouds
+    if all(place is None and split_id(file.id)[0] == file.id for file, place in clouds):
+        found.untiled.update(file.path for file, _ in clouds)
+    if foreign := sum(name.lower().endswith(FOREIGN_SUFFIXES) for names in listing.files.values() for name in names):
+        found.notes.append(f"PLY files in {top} were not read: {foreign:,}.")
+        if not clouds:  # SPT does not read a tile whose cloud exists.
+            reason = f"The PLY tiles in {top} were not read, so their preprocessing may fail."
+            found.unread.append(Unknown(reason, "Convert them to LAS, or move them out if SPT does not use them"))
+
+
+def _add_rest_of_tree(paths: list[Path], found: _FoundFiles) -> bool:
+    """Add the clouds of the tree that `paths` lead into. Whether there is one."""
+    places = [place for _, place in found.clouds if place]
+    if found.files and not places:
+        return _add_beside_files(found)
+    root = _one_root(found.clouds) or _one_root(found.tiles)
+    home = places[0].home if places else root and not found.clouds and _child(root, "processed")
+    if home and not any(absolute(home).is_relative_to(absolute(path)) for path in paths):
+        _add_folder(home, found)
+    return bool(home)
+
+
+def _add_beside_files(found: _FoundFiles) -> bool:
+    """Training clouds that were named one by one bring the other splits of their hash."""
+    places = [cloud_place(file.path.parent) for file, _ in found.clouds]
+    homes = {place and (absolute(place.home), place.hash) for place in places}
+    training = [each for each, place in zip(found.clouds, places, strict=True) if place and place.split == "train"]
+    if len(homes) != 1 or not (place := places[0]) or not training:
+        return False
+    found.clouds = training  # Any others come back in their own splits.
+    for split in SPLITS[1:]:
+        if (folder := _child(place.home, split)) and os.path.lexists(folder / (place.hash or "")):
+            _add_folder(folder / (place.hash or ""), found)
+    return True
+
+
+def _child(folder: Path, name: str) -> Path | None:
+    """In any letter case."""
+    with suppress(OSError):
+        return next((each for each in sorted(folder.iterdir()) if each.name.lower() == name), None)
+    return None
+
+
+def _raw_files(root: Path | None, found: _FoundFiles) -> list[DataFile]:
+    """All that the tree's raw/ holds, whether or not it was given. With no tree, the tiles that were."""
+    raw = root and _child(root, "raw")
+    placed = _placed(raw, walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, tile_place) if raw else found.tiles
+    return [file for file, _ in placed]
+
+
+def _placed(
+    top: Path, listing: FolderListing, suffixes: tuple[str, ...], locate: Callable[[Path], TreePlace | None]
+) -> list[_Placed]:
+    placed: list[_Placed] = []
+    for folder, names in listing.files.items():
+        if not (names := [name for name in names if name.lower().endswith(suffixes)]):
+            continue
+        place = locate(folder)
+        below = place.below if place else folder.relative_to(top).parts
+        for name in names:
+            file_id = "/".join((*below, name.rpartition(".")[0]))
+            placed.append((DataFile(folder / name, place.split if place else "train", file_id), place))
+    return sorted(placed, key=lambda item: (SPLITS.index(item[0].split), item[0].id))
+
+
+def _without_strays(placed: list[_Placed], top: Path, kind: str, found: _FoundFiles) -> list[_Placed]:
+    """Beside a tree, a backup or an export is not training data."""
+    inside = [item for item in placed if item[1]]
+    if inside and (strays := [file for file, place in placed if not place]):
+        found.notes.append(
+            f"{kind} in {top} outside the dataset tree were left out: {len(strays):,}, such as {strays[0].path}."
+        )
+    return inside or placed
+
+
+def _one_root(placed: list[_Placed]) -> Path | None:
+    roots = {absolute(root): root for root in dict.fromkeys(place.root for _, place in placed if place)}
+    if len(roots) > 1:
+        raise AuditError(
+            f"There are several datasets: {', '.join(sorted(map(str, roots.values())))}. Give one of them."
+        )
+    return next(iter(roots.values()), None)
+
+
+def _distinct(files: Iterable[DataFile]) -> tuple[DataFile, ...]:
+    """Each path once. Files from different folders that would share an id take their path as the id."""
+    folders: dict[Path, Path] = {}
+    by_path: dict[tuple[Path, str], DataFile] = {}
+    for file in files:
+        parent = file.path.parent
+        if parent not in folders:
+            folders[parent] = absolute(parent)
+        by_path.setdefault((folders[parent], file.path.name), file)
+    homes = Counter(key[:2] for key in {(file.split, file.id, folder) for (folder, _), file in by_path.items()})
+    return tuple(
+        replace(file, id=file.path.with_suffix("").as_posix()) if homes[file.split, file.id] > 1 else file
+        for file in by_path.values()
+    )
