@@ -23,15 +23,15 @@ demo: install
 	$(BIN)/lidaraudit reproduce lidaraudit-cases/demo/case-001; test $$? -eq 1
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # The oldest libraries that are supported, which are those that SPT installs.
 # These two use uv, since an old pip takes too long to resolve them.
 test-oldest: install
 	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON_3_10) .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest $(SPT_PACKAGES) torch_geometric==2.3.0 numpy==1.26.4 \
-		hypothesis pytest --editable .
-	.venv-oldest/bin/pytest tests/transforms tests/replay
+		hypothesis pytest pytest-xdist --editable .
+	.venv-oldest/bin/pytest -n auto --maxprocesses 8 tests/transforms tests/replay
 
 # The guard alone, with no lidaraudit installed.
 test-guard: install

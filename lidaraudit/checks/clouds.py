@@ -8,7 +8,8 @@ from lidaraudit.checks.registry import Problem, check
 from lidaraudit.checks.survey import ScannedCloud
 from lidaraudit.checks.terrain import NEEDS_CROP
 from lidaraudit.checks.wording import island_problem
-from lidaraudit.results.findings import Fault, Severity
+from lidaraudit.results.findings import Fault
+from lidaraudit.settings.values import Severity
 from lidaraudit.spt.dataset.files import stages_of
 from lidaraudit.wording import counted, levels_named, place_of
 

@@ -9,7 +9,8 @@ from typing import Literal, TypeVar
 
 from lidaraudit.checks.context import CheckContext
 from lidaraudit.errors import AuditError
-from lidaraudit.results.findings import Finding, Severity, Unknown
+from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.settings.values import Severity
 from lidaraudit.wording import did_you_mean
 
 Scope = Literal["file", "tile", "cloud", "dataset"]

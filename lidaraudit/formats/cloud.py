@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal, TypeVar
@@ -11,6 +12,10 @@ import numpy as np
 from lidaraudit.results.findings import Fault
 
 Generation = Literal[2, 3]
+
+
+KeyFilter = Callable[[int, str], bool]
+"""Whether to load a key, given its level and name."""
 
 
 class Layout(str, Enum):
@@ -139,3 +144,7 @@ class Cloud:
     def children(self, level: int) -> Children | None:
         value = self.levels[level].get("sub")
         return value if isinstance(value, Children) else None
+
+
+def every_key(level: int, key: str) -> bool:
+    return True

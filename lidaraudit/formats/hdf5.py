@@ -11,8 +11,7 @@ import h5py
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.cloud import Children, Cloud, Histogram, Instances, Layout, Level, Ragged
-from lidaraudit.formats.source import KeyFilter, every_key
+from lidaraudit.formats.cloud import Children, Cloud, Histogram, Instances, KeyFilter, Layout, Level, Ragged, every_key
 from lidaraudit.results.findings import Fault
 
 MAX_LEVELS = 16  # stock configs have 3 or 4

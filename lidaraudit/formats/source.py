@@ -1,6 +1,5 @@
 """Where a cloud comes from. Code above this asks a source for the cloud, and never opens the cloud's path itself."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Protocol
@@ -8,14 +7,7 @@ from typing import TYPE_CHECKING, BinaryIO, Protocol
 from lidaraudit.storage import Stamp, regular_size, stamp
 
 if TYPE_CHECKING:
-    from lidaraudit.formats.cloud import Cloud
-
-KeyFilter = Callable[[int, str], bool]
-"""Whether to load a key, given its level and name."""
-
-
-def every_key(level: int, key: str) -> bool:
-    return True
+    from lidaraudit.formats.cloud import Cloud, KeyFilter
 
 
 class CloudSource(Protocol):
@@ -25,7 +17,7 @@ class CloudSource(Protocol):
     def path(self) -> Path:
         """The name that reports and caches know the cloud by."""
 
-    def read(self, wanted: KeyFilter = every_key) -> "Cloud":
+    def read(self, wanted: "KeyFilter") -> "Cloud":
         """Raises `UnreadableError` when the cloud cannot be had."""
 
     def stamp(self) -> Stamp:
@@ -41,7 +33,7 @@ class StoredCloud:
 
     path: Path
 
-    def read(self, wanted: KeyFilter = every_key) -> "Cloud":
+    def read(self, wanted: "KeyFilter") -> "Cloud":
         from lidaraudit.formats.hdf5 import read_cloud  # a scan that only reads its cache needs no h5py
 
         return read_cloud(self.path, wanted)

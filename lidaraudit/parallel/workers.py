@@ -177,11 +177,11 @@ def serve() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     with suppress(EOFError, BrokenPipeError):
         while True:
-            replies.write(_answer(pickle.load(sys.stdin.buffer)))
+            replies.write(answer(pickle.load(sys.stdin.buffer)))
             replies.flush()
 
 
-def _answer(task: bytes) -> bytes:
+def answer(task: bytes) -> bytes:
     try:
         function, item = pickle.loads(task)
         return pickle.dumps((False, function(item)))

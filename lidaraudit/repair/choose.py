@@ -12,7 +12,7 @@ from lidaraudit.repair.search import DIFFUSE, PruningSearch, UnsavedError, packe
 from lidaraudit.repair.variants import Variants
 from lidaraudit.replay.prepare import PreparedRun, PreparedSplit
 from lidaraudit.results.risk import Chance, RiskResult
-from lidaraudit.risk.bound import survey
+from lidaraudit.risk.bound import calculate_bound
 from lidaraudit.risk.centres import centre_level, dangerous_centres
 from lidaraudit.risk.forecast import forecast
 from lidaraudit.settings.options import Settings
@@ -92,7 +92,7 @@ class _Chooser:
                 prepared.paths, "the chain does not start with a crop, so no place is to blame"
             )
             return []
-        cells, found = survey(prepared, goal, effort, self._progress).cells, []
+        cells, found = calculate_bound(prepared, goal, effort, self._progress).cells, []
         for cloud, path in enumerate(prepared.paths):
             centres = dangerous_centres(prepared, cloud, cells, _SCREENING_WORK * effort)
             found += [path] if centres and centres[0].chance >= _ISOLATED else []

@@ -12,7 +12,7 @@ from lidaraudit.formats.cloud import Cloud
 from lidaraudit.progress import quiet
 from lidaraudit.repair.prune import ancestors, drop_levels, prune
 from lidaraudit.replay.prepare import PreparedRun, PreparedSplit, skeletons_of
-from lidaraudit.risk.bound import NEGLIGIBLE, survey
+from lidaraudit.risk.bound import NEGLIGIBLE, calculate_bound
 from lidaraudit.risk.centres import dangerous_centres
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.fixed_centres import run_batches
@@ -128,7 +128,7 @@ class PruningSearch:
     def _measure(self, cloud: Cloud, copies: int) -> np.ndarray:
         """For each level-1 node, the chance of failing that a crop has when centred on it, or on its ancestor."""
         prepared = self._alone(cloud)
-        cells = survey(prepared, NEGLIGIBLE, self._effort / 2, quiet).cells
+        cells = calculate_bound(prepared, NEGLIGIBLE, self._effort / 2, quiet).cells
         centres = dangerous_centres(prepared, 0, cells, _MAPPING_WORK * self._effort, copies)
         level = centres[0].level if centres else 1
         chances = np.zeros(cloud.counts[level])

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from lidaraudit.errors import AuditError
 from lidaraudit.repair.output import common_folder
-from lidaraudit.results.findings import Finding, Severity
+from lidaraudit.results.findings import Finding
+from lidaraudit.settings.values import Severity
 from lidaraudit.spt.dataset.files import SPLITS, Dataset
 from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, UNPRUNED, absolute, cloud_place, is_case
 from lidaraudit.wording import joined

@@ -5,11 +5,12 @@ from enum import Enum, IntEnum
 from itertools import chain
 from pathlib import Path
 
-from lidaraudit.results.findings import Finding, Severity, Unknown
+from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.results.scan import ScanResult
+from lidaraudit.settings.values import Severity
 
 
 class Status(IntEnum):

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from lidaraudit.settings.values import Severity
 from lidaraudit.wording import counted
-
-Severity = Literal["error", "warning"]
 
 LIST_FLAGS = ("--clouds", "clouds.txt")
 WRITE_LIST = "write the id of every cloud that SPT trains on in clouds.txt, one on each line"

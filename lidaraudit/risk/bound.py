@@ -38,7 +38,7 @@ class CalculatedBound:
         return sum(stratum.bound for stratum in self.strata)
 
 
-def survey(
+def calculate_bound(
     prepared: PreparedSplit,
     needed: float,
     effort: float,

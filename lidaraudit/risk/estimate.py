@@ -13,7 +13,7 @@ from lidaraudit.progress import Progress
 from lidaraudit.replay.prepare import PreparedSplit
 from lidaraudit.results.replay import Failure
 from lidaraudit.results.risk import Chance, RiskVerdict
-from lidaraudit.risk.bound import CalculatedBound, survey
+from lidaraudit.risk.bound import CalculatedBound, calculate_bound
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.fixed_centres import run_batches
 from lidaraudit.risk.samples import UNSEEN, StratumSample, interval
@@ -102,7 +102,7 @@ class Estimator:
         estimate = self.estimate
         if self._settled_without_chance():
             return
-        estimate.survey = survey(self.prepared, self.limit / _BOUND_ROOM, self.settings.effort, self.progress)
+        estimate.survey = calculate_bound(self.prepared, self.limit / _BOUND_ROOM, self.settings.effort, self.progress)
         try:
             self._pilot(estimate.survey, [], self._pilot_budget)
         except AuditError:  # A whole batch does not fit the memory, which calculation may have made needless.
@@ -124,7 +124,7 @@ class Estimator:
             return
         room = self.limit - (interval([sample.moments() for sample in beside]).high if beside else 0)
         needed = max(room / 2, self.limit / _BOUND_ROOM)
-        estimate.survey = survey(self.prepared, needed, self.settings.effort, self.progress, earlier)
+        estimate.survey = calculate_bound(self.prepared, needed, self.settings.effort, self.progress, earlier)
         self._pilot(estimate.survey, beside, lambda: 0 if self._verdict() == "below" else self._pilot_budget())
         if self._verdict() != "below":
             self._measure_afresh()
@@ -146,7 +146,7 @@ class Estimator:
         most, each = int(_BOUNDING * effort), UNSEEN * self._costs.typical_steered()
         while closer.cut_short and spent < most and spent * self.limit < closer.bound * each:
             work = min(spent // 2 + 1, most - spent)
-            closer = survey(self.prepared, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
+            closer = calculate_bound(self.prepared, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
             spent += closer.work
         self.work += spent - found.work
         return None if closer is found else closer

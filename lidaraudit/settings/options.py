@@ -11,10 +11,10 @@ from typing import Any, Literal, get_args
 import attrs
 
 from lidaraudit.errors import AuditError
-from lidaraudit.results.findings import Severity
 from lidaraudit.settings.thresholds import Thresholds
 from lidaraudit.settings.values import (
     Reader,
+    Severity,
     choice,
     count,
     device_name,
@@ -44,7 +44,7 @@ _EPOCHS = (*_LIMIT, "replay")
 _INPUT = (*_EPOCHS, "scan")
 _RETILE = ("retile",)
 
-_severity = choice("error", "warning")
+_severity = choice(*get_args(Severity))
 
 
 @attrs.frozen

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lidaraudit.errors import AuditError
 
@@ -27,6 +27,9 @@ PathLike = str | os.PathLike[str]
 
 
 Paths = PathLike | Iterable[PathLike]
+
+
+Severity = Literal["error", "warning"]
 
 
 def text(value: Any) -> str:

@@ -93,11 +93,12 @@ def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProce
             )
         except OSError as error:
             raise AuditError(f"Cannot run {spt.python}: {error.strerror}.") from error
-        with suppress(BrokenPipeError), child:
-            try:
-                yield DriverProcess(spt, child, log)
-            finally:
-                child.kill()
+        try:
+            yield DriverProcess(spt, child, log)
+        finally:
+            child.kill()
+            with suppress(BrokenPipeError), child:  # closing flushes a request that it never read
+                pass
 
 
 def override(module: str) -> str:

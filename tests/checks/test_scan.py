@@ -20,6 +20,8 @@ from lidaraudit.storage import cache_folder
 from tests.checks.making import about, cloud, config, edited, fired, ground, patch, plus, scan, tile
 from tests.paths import ROOT
 
+pytestmark = pytest.mark.real_workers
+
 
 def test_the_docs_page_is_current():
     assert (ROOT / "docs" / "checks.md").read_text() == manual() + "\n"
@@ -191,7 +193,7 @@ def test_a_file_that_changes_while_it_is_read():
     path = cloud("a.h5")
     probe = reading.CheckContext(None, Settings()).probe
     with pytest.raises(UnreadableError, match="changed while"):
-        reading.read(probe, lambda _: os.utime(path, (1, 1)), reading.Task(path, "cloud"))
+        reading.read(probe, lambda _: os.utime(path, (1, 1)), reading.ReadTask(path, "cloud"))
 
 
 def test_a_reader_that_takes_too_long_is_a_finding_and_is_not_cached(monkeypatch):

@@ -46,7 +46,7 @@ def test_the_sample_config():
 def test_the_sample_selects_as_the_reported_config_does():
     def selections(config):
         steps = [bind(step, 2) for step in config.chains["train"] if step.name.startswith(("Sample", "NAGRestrict"))]
-        return [step for step in steps if step.params.get("n_max") != -1]
+        return [(step.name, step.params) for step in steps if step.params.get("n_max") != -1]
 
     reported, sample = load_config(REFERENCE / "reported.yaml"), load_config(CONFIG)
     assert selections(sample) == selections(reported)

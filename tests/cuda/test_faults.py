@@ -16,7 +16,7 @@ from tests.transforms.rig import CAST, cloud, replay, step
 ADVICE = "\nCUDA kernel errors might be asynchronously reported at some other API call.\nFor debugging consider ..."
 LAUNCH = "CUDA error: unspecified launch failure"
 FULL = torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
-VALUE_STEP, ENGINE = "chain/values/graph.py", "replay/engine.py:_failures"
+VALUE_STEP, ENGINE = "spt/transforms/graph.py", "skeleton/engine.py:_failures"
 FAULTS = [
     RuntimeError("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`"),
     RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"),
@@ -107,11 +107,11 @@ def test_a_fault_that_only_waiting_for_the_last_step_shows(gpu, monkeypatch):
         ("replay", ENGINE),
         ("replay", "replay/gather.py"),
         ("replay", "replay/sizes.py"),
-        ("replay", "replay/sample.py:<lambda>"),
+        ("replay", "replay/cases.py:<lambda>"),
         ("risk", "risk/estimate.py"),
         ("gate", "risk/estimate.py"),
         ("fix", "risk/estimate.py"),
-        ("reproduce", "chain/values/"),
+        ("reproduce", "spt/transforms/"),
     ],
 )
 def test_a_fault_midway_ends_all_use_of_the_gpu(gpu, job, within):
@@ -121,7 +121,7 @@ def test_a_fault_midway_ends_all_use_of_the_gpu(gpu, job, within):
 
 @pytest.mark.parametrize(
     ("job", "within"),
-    [("replay", ENGINE), ("gate", "risk/estimate.py"), ("risk", "risk/remedies.py"), ("fix", "repair/search.py")],
+    [("replay", ENGINE), ("gate", "risk/estimate.py"), ("risk", "repair/remedies.py"), ("fix", "repair/search.py")],
 )
 def test_a_gpu_that_fills_up_is_not_passed_over(gpu, job, within):
     gpu.fail(FULL, within)

@@ -6,7 +6,7 @@ from lidaraudit import api
 from tests.cuda.jobs import CLOUDS, REPLAY, on_cpu, outcome
 
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
-ON_WORKER, ON_CLIENT = "cluster/batches.py:_judge", "audit/devices.py"
+ON_WORKER, ON_CLIENT = "replay/judging.py:judge_on_worker", "audit/devices.py"
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def replay(address, device):
     return api.replay(CLOUDS, scheduler=address, device=device, out="out", **REPLAY)
 
 
-@pytest.mark.parametrize("within", [ON_WORKER, "replay/engine.py:_failures"])
+@pytest.mark.parametrize("within", [ON_WORKER, "skeleton/engine.py:_failures"])
 def test_with_auto_a_worker_goes_on_with_its_cpu(gpu, address, within):
     expected = on_cpu("replay")
     gpu.fail(RuntimeError(BUSY), within)

@@ -49,4 +49,4 @@ def empty_cluster():
 
 @pytest.fixture
 def kill_a_worker(client):
-    return lambda: psutil.DriverProcess(min(client.run(os.getpid).values())).kill()
+    return lambda: psutil.Process(min(client.run(os.getpid).values())).kill()

@@ -19,6 +19,9 @@ HERE = Path("/proc/self/cwd")  # one path that leads each process to a different
 needs_proc = pytest.mark.skipif(not HERE.exists(), reason="needs /proc")
 
 
+pytestmark = pytest.mark.real_workers
+
+
 @pytest.fixture
 def impatient():
     with dask.config.set({"distributed.comm.timeouts.connect": "1s"}):

@@ -4,9 +4,12 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from lidaraudit.errors import UnreadableError
 from lidaraudit.parallel.cluster import connect
+
+pytestmark = pytest.mark.real_workers
 
 
 def act(path):
@@ -37,4 +40,4 @@ def test_a_bad_file_costs_only_itself_and_a_bad_worker_blames_no_file(address, c
     assert "hung" in str(results["hang"]) and "signal 9" in str(results["die"])
     assert str(results["damaged"]) == "the cause"
     assert set(client.run(os.getpid).values()) == workers
-    assert not any(psutil.DriverProcess(worker).children() for worker in workers)
+    assert not any(psutil.Process(worker).children() for worker in workers)

@@ -20,6 +20,9 @@ CROP = stock_chain(r=15, k=1)
 HOPS = [VOXELS, step("SampleKHopSubgraphs", hops=1, k=1, by_class=True), FEATURES]
 
 
+pytestmark = pytest.mark.real_workers
+
+
 def report(audit):
     text = api.render(audit, "json")
     return json.loads(text, object_hook=lambda table: {key: table[key] for key in table.keys() - {"seconds"}})

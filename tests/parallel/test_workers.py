@@ -27,7 +27,7 @@ def act(what):
     return os.getpid()
 
 
-act.__module__ = "tests.test_workers"
+act.__module__ = "tests.parallel.test_workers"
 
 
 def test_a_bad_task_costs_only_itself():
@@ -46,11 +46,11 @@ def test_a_fault_of_ours_is_raised(item, error):
 
 
 def test_it_looks_only_a_little_ahead_and_leaves_no_process():
-    before, numbers = psutil.DriverProcess().children(), count()
+    before, numbers = psutil.Process().children(), count()
     results = run_tasks(act, ("hang" if number else "fine" for number in numbers), workers=2)
     assert next(results)[0] == "fine"
     results.close()
-    assert next(numbers) <= 5 and psutil.DriverProcess().children() == before
+    assert next(numbers) <= 5 and psutil.Process().children() == before
 
 
 def test_a_script_needs_no_main_guard():

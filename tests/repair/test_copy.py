@@ -276,9 +276,9 @@ def test_sigterm_stops_a_background_job_as_ctrl_c_would():
         preexec_fn=lambda: [signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGHUP)],
     ) as process:
         assert any("Scanning" in line for line in process.stderr)
-        while not psutil.DriverProcess(process.pid).children():
+        while not psutil.Process(process.pid).children():
             time.sleep(0.01)
-        workers, folders = psutil.DriverProcess(process.pid).children(), list(Path("temporary").glob("lidaraudit-*"))
+        workers, folders = psutil.Process(process.pid).children(), list(Path("temporary").glob("lidaraudit-*"))
         process.terminate()
         out, err = process.communicate(timeout=120)
     assert workers and folders

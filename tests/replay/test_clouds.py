@@ -10,7 +10,7 @@ import pytest
 
 from lidaraudit import api
 from lidaraudit.errors import AuditError
-from lidaraudit.parallel.executor import Executor
+from lidaraudit.skeleton.archive import ArchiveWriter
 from tests.replay.support import SEGMENTS, city, clouds, replayed, stock_chain, write_config
 
 
@@ -80,7 +80,7 @@ def packs():
 def test_a_second_run_reads_no_skeleton_and_a_changed_cloud_is_read_again(data, monkeypatch):
     first = run(data).replay
     with monkeypatch.context() as patch:
-        patch.setattr(Executor, "map_files", None)
+        patch.setattr(ArchiveWriter, "add", None)
         assert run(data).replay.causes == first.causes
     shutil.copy(clouds("spt2.0", "sliver")[0], data / "lake.h5")
     assert run(data).replay.causes == run(data, cache=False).replay.causes != first.causes
@@ -114,8 +114,8 @@ def test_a_cache_that_cannot_be_written_costs_nothing_else(data, monkeypatch):
 
 
 def test_a_cloud_that_vanishes_midway_is_reported(data):
-    def remove(prepared, done, total):
-        if prepared.startswith("Replaying"):
+    def remove(stage, done, total):
+        if stage.startswith("Replaying"):
             (data / "town_b.h5").unlink(missing_ok=True)
 
     assert {(each.check, each.path.name) for each in run(data, progress=remove).findings} == {
@@ -124,8 +124,8 @@ def test_a_cloud_that_vanishes_midway_is_reported(data):
 
 
 def test_ctrl_c_reports_what_was_found(data):
-    def interrupt(prepared, done, total):
-        if prepared.startswith("Replaying"):
+    def interrupt(stage, done, total):
+        if stage.startswith("Replaying"):
             raise KeyboardInterrupt
 
     result = api.replay(data, config=write_config(stock_chain(r=5)), epochs=10**6, progress=interrupt).replay

@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from lidaraudit.skeleton import draws
+from lidaraudit.skeleton.actions import CapNodes, DropNodes
 from lidaraudit.skeleton.ragged import Workspace, smallest
 from lidaraudit.skeleton.sampling import size_score
 from lidaraudit.skeleton.skeletons import Ball
@@ -51,8 +52,8 @@ def test_safe_shares_are_monotonic_and_almost_never_overflow(ratio):
     nodes = torch.arange(1, 20_000)
     cap = int(10_000 * ratio) + 100
     for safe, kept, sign in (
-        (draws.safe_below_ratio(nodes, ratio), nodes - (nodes.double() * ratio).long(), 1),
-        (draws.safe_below_cap(nodes, cap), nodes.clamp(max=cap), -1),
+        (DropNodes(1, ratio).safe_key(nodes, nodes), nodes - (nodes.double() * ratio).long(), 1),
+        (CapNodes(1, cap).safe_key(nodes, nodes), nodes.clamp(max=cap), -1),
     ):
         assert (sign * safe.diff() >= 0).all()
         overflow = stats.binom.sf(kept, nodes, (safe.double() / draws.KEYS).clamp(0, 1))

@@ -22,8 +22,8 @@ schedules = st.builds(
     seed=st.integers(0, 2**64),
     batching=st.sampled_from(["shuffle", "sequential", "bucket"]),
     drop_last=st.booleans(),
-    bucket_batches=st.integers(1, 4),
-    pool_buckets=st.integers(1, 3),
+    bucket=st.integers(1, 4),
+    pool=st.integers(1, 12),
 ).filter(lambda schedule: schedule.steps)
 REPORTED = clouds("spt2.0", "town_a", "town_b", "birds", "sliver", "lake")
 
@@ -65,7 +65,7 @@ def test_processes_are_dealt_clouds_as_by_torch(count, batch_size, processes):
 
 def test_buckets_put_clouds_of_one_size_together():
     sizes = (1, 9, 5) * 4
-    schedule = Schedule("train", sizes, 4, batching="bucket", bucket_batches=3)
+    schedule = Schedule("train", sizes, 4, batching="bucket", bucket=3, pool=3)
     epochs = [[{sizes[cloud] for cloud in batch} for batch in batches_of(schedule, epoch)] for epoch in range(20)]
     assert all(sorted(map(tuple, epoch)) == [(1,), (5,), (9,)] for epoch in epochs)
     assert {min(epoch[0]) for epoch in epochs} == {1, 5, 9}

@@ -220,8 +220,8 @@ def test_a_cloud_whose_voxels_are_damaged_is_a_finding(every):
 def test_a_failed_batch_of_a_cloud_that_became_unreadable_is_saved_without_its_pictures():
     path = changed(cloud("sliver"), "data/text.h5")
 
-    def spoil(prepared, done, total):
-        if prepared == "Replaying train":
+    def spoil(stage, done, total):
+        if stage == "Replaying train":
             with h5py.File(path, "r+") as file:
                 file["level_0"].require_group("note")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lidaraudit.progress import quiet
-from lidaraudit.risk.bound import survey
+from lidaraudit.risk.bound import calculate_bound
 from lidaraudit.risk.fixed_centres import FixedCentres, run_batches
 from lidaraudit.risk.thinning import thinning_of
 from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, step, stock_chain
@@ -60,7 +60,7 @@ def test_each_cell_bounds_every_centre_in_it(layout, name, crop, effort):
     """With one draw, so that the bound is tight enough to be caught out."""
     chain = [VOXELS, stock_chain(k=1, **crop)[1], step("SampleSegments", ratio=[0, 0, 0.5]), FEATURES]
     prepared = stages_of(clouds(layout, name), chain).by_split["train"]
-    cells, random, repeats = survey(prepared, 0, effort, quiet).cells, np.random.default_rng(0), 4
+    cells, random, repeats = calculate_bound(prepared, 0, effort, quiet).cells, np.random.default_rng(0), 4
     bound = np.repeat(np.maximum(cells["danger"] * thinning_of(prepared).factor, cells["covers"]), cells["count"])
     nodes = np.repeat(np.arange(len(bound)), repeats)[:, None]
     failures = run_batches(prepared.engine, random, np.zeros_like(nodes), FixedCentres(np.zeros(1, np.int64), nodes))

@@ -146,9 +146,9 @@ def test_spt_3_breaking_on_a_small_tile_has_remedies():
 
 
 @pytest.mark.parametrize("stage", ["Bounding the risk", "Trying batches", "Measuring remedies"])
-def test_ctrl_c_reports_what_is_known(risky, prepared):
+def test_ctrl_c_reports_what_is_known(risky, stage):
     def progress(name, done, total):
-        if name == prepared:
+        if name == stage:
             raise KeyboardInterrupt
 
     audit = api.risk(risky[0], config=risky[2], effort=0.1, progress=progress)

@@ -11,7 +11,7 @@ from lidaraudit.formats.cloud import Children, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.progress import quiet
 from lidaraudit.risk import kinds
-from lidaraudit.risk.bound import survey
+from lidaraudit.risk.bound import calculate_bound
 from lidaraudit.risk.costs import Costs
 from lidaraudit.risk.fixed_centres import FixedCentres, weighted_ratios
 from lidaraudit.risk.samples import StratumSample
@@ -109,7 +109,7 @@ def test_the_strata_agree_with_plain_replay(monkeypatch, case, generation):
     monkeypatch.setattr(kinds, "_MOST_STEERED", math.inf)
     paths, _, chain, options, expected = CASES[case]
     prepared = stages_of(paths(generation), chain, 2, **options).by_split["train"]
-    found, mean, variance = survey(prepared, 0, 0.1, quiet), 0, 0
+    found, mean, variance = calculate_bound(prepared, 0, 0.1, quiet), 0, 0
     assert expected in map(type, found.strata)
     for number, stratum in enumerate(found.strata):
         sample = StratumSample(stratum, [number])
@@ -185,12 +185,12 @@ def test_a_k_hop_crop_of_a_cloud_without_edges_is_above(generation):
 )
 def test_edge_draws_that_can_empty_a_level_get_no_bound(draws):
     stages = stages_of(clouds("spt2.0", "town_a"), [*stock_chain()[:2], *draws, FEATURES])
-    assert survey(stages.by_split["train"], 0, 0.1, quiet).bound == math.inf
+    assert calculate_bound(stages.by_split["train"], 0, 0.1, quiet).bound == math.inf
 
 
 def test_a_bound_that_ran_out_of_work_is_lowered_further():
     stages = stages_of([lattice("a.h5", 2, 30)], hops(3, k=4))
-    first = survey(stages.by_split["train"], 1e-6, 0.005, quiet)
+    first = calculate_bound(stages.by_split["train"], 1e-6, 0.005, quiet)
     risk = forecast_of(stages, effort=0.005)
     assert first.cut_short
     assert (risk.verdict, risk.calculated < first.bound / 100) == ("below", True)

@@ -83,8 +83,8 @@ def run_batches(paths, chain, count, **settings):
             yield Outcome(None, gathered.tensor_failure.failure)
             continue
         sample, chosen, trace = gathered.sample
-        batch = full.tensor_batch(sample, chosen, trial)
-        tensor_failure = run_chain(batch, trace)
+        batch = full.tensor_batch(sample, chosen, trace, trial)
+        tensor_failure = run_chain(batch)
         yield Outcome(batch, tensor_failure and tensor_failure.failure)
 
 

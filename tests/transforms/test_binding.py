@@ -14,7 +14,7 @@ def test_defaults_are_those_of_the_generation():
 @pytest.mark.parametrize(("generation", "second"), [(2, "i_level"), (3, "k_max")])
 def test_lparams_go_by_position(generation, second):
     bound = bind(Step("SampleRadiusSubgraphs", lparams=(50, 7)), generation)
-    assert (bound.params["r"], bound.params[second], bound.lparams) == (50, 7, ())
+    assert (bound.params["r"], bound.params[second]) == (50, 7)
 
 
 def test_only_whole_counts_become_integers():

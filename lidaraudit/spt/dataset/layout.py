@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
-from lidaraudit.results.findings import Finding, Severity
+from lidaraudit.results.findings import Finding
+from lidaraudit.settings.values import Severity
 from lidaraudit.spt.dataset.files import SPLITS, Split
 
 UNPRUNED = ".unpruned"
