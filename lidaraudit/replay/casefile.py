@@ -1,4 +1,4 @@
-"""A case folder's `case.json` and source clouds. Every later release must still open what this one writes."""
+"""Reads and writes a case folder's `case.json` and clouds. Every later release must still open what this writes."""
 
 import glob
 import hashlib
@@ -34,6 +34,8 @@ class CaseContent:
 
 @dataclass(frozen=True)
 class SavedCase:
+    """A case as it was read from its folder."""
+
     case: Case
     source: str
     """What found it: "replay", "spt" or "guard"."""

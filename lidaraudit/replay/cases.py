@@ -13,7 +13,7 @@ from lidaraudit.formats.hdf5 import write_cloud
 from lidaraudit.formats.las_writer import write_crop
 from lidaraudit.formats.source import CloudSource
 from lidaraudit.replay.epochs import batch_stream
-from lidaraudit.replay.gather import choices, join, load_cloud, take
+from lidaraudit.replay.gather import join, load_cloud, selections_of, take
 from lidaraudit.results.replay import Case, Failure, StepCounts
 from lidaraudit.skeleton.batches import Batches, BatchSpecs
 from lidaraudit.skeleton.cache import key_of
@@ -68,18 +68,18 @@ def write_sample(
     folder: Path,
 ) -> list[str]:
     """Write what the clouds allow, since a case is often about odd ones. Says what was left out, and why."""
-    chosen = choices(state)
+    selections = selections_of(state)
     try:
         clouds = [load_cloud(source, config, state.traits) for source in sources]
         unlike = mismatches(clouds)
         clouds = joinable(clouds, unlike)
-        parts = [take(clouds[choice.slot], choice) for choice in chosen]
+        parts = [take(clouds[selection.slot], selection) for selection in selections]
     except _ODD_DATA as error:
         return [f"batch.h5, crop.laz and map.png ({error})"]
     offsets = [
         np.array(state.skeletons.summaries[state.skeletons.keys.index(key_of(path))].offset) for path in case.clouds
     ]
-    slots, blamed = [choice.slot for choice in chosen], case.clouds.index(case.blamed)
+    slots, blamed = [selection.slot for selection in selections], case.clouds.index(case.blamed)
     own = [part for part, slot in zip(parts, slots, strict=True) if slot == blamed]
     bottom, level = min(clouds[blamed].levels), max(case.failure.level or 1, 1)
 
@@ -87,7 +87,7 @@ def write_sample(
         return np.concatenate([np.zeros((0, 3)), *(each.pos(level) for each in clouds)]) + offsets[blamed]
 
     writers: dict[str, Callable[[Path], None]] = {
-        "batch.h5": lambda path: write_cloud(join(parts, chosen, state), path),
+        "batch.h5": lambda path: write_cloud(join(parts, selections, state), path),
         "crop.laz": lambda path: write_crop(parts, [offsets[slot] for slot in slots], slots, path),
         "map.png": lambda path: draw_map(
             case, world([clouds[blamed]], bottom), world(own, bottom), world(own, level), path

@@ -1,4 +1,4 @@
-"""Run batches on their real tensors, as far as the skeleton says that SPT would get."""
+"""Runs batches on their real tensors, as far along the chain as the skeleton says that SPT would get."""
 
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +14,7 @@ from lidaraudit.errors import AuditError, UnreadableError, is_out_of_memory
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.source import CloudSource
 from lidaraudit.formats.subset import concatenate
-from lidaraudit.replay.gather import CloudCache, CloudSelection, LoadedCloud, choices, skeleton_rows, take
+from lidaraudit.replay.gather import CloudCache, CloudSelection, LoadedCloud, selections_of, skeleton_rows, take
 from lidaraudit.replay.inputs import REMAKE
 from lidaraudit.results.findings import Finding, Place
 from lidaraudit.results.replay import Failure
@@ -33,7 +33,7 @@ _KEY_SAMPLE = 16  # clouds enough to tell which keys a split's files have
 
 @dataclass(frozen=True)
 class FullRunResult:
-    """One batch that has run to its end or to its failure."""
+    """The result of one batch on its real tensors."""
 
     tensor_failure: TensorFailure | None
     """What only the real tensors show. It comes before any failure of the skeleton's, or is worse."""
@@ -49,8 +49,8 @@ class FullRunResult:
 
 
 @dataclass
-class Gathered:
-    """A batch as far as it can be made without the device."""
+class GatheredBatch:
+    """One batch's data on the host, ready to move to the device, or the reason why it cannot be."""
 
     spec: BatchSpecs
     paths: list[Path]
@@ -104,12 +104,12 @@ class FullRun:
     ) -> Generator[FullRunResult | None, None, None]:
         """The next batch is read and gathered while this one runs, once two are known to fit."""
 
-        def gather(at: int) -> Gathered:
+        def gather(at: int) -> GatheredBatch:
             return self.gather(specs[at : at + 1], verdicts.get(at))
 
         pool = ThreadPoolExecutor(1)
         try:
-            ahead: Future[Gathered] | None = None
+            ahead: Future[GatheredBatch] | None = None
             for at in range(len(specs)):
                 gathered, ahead = ahead.result() if ahead else gather(at), None
                 if at + 1 < len(specs) and 0 < 2 * self._most_bytes <= self._budget:
@@ -131,9 +131,9 @@ class FullRun:
         self._clouds.room = 0
         self._clouds.tidy()
 
-    def gather(self, spec: BatchSpecs, verdict: Failure | None = None) -> Gathered:
+    def gather(self, spec: BatchSpecs, verdict: Failure | None = None) -> GatheredBatch:
         members = spec.members(0)
-        gathered = Gathered(spec, [self.sources[cloud].path for cloud in members], verdict)
+        gathered = GatheredBatch(spec, [self.sources[cloud].path for cloud in members], verdict)
         self._clouds.tidy()
         for cloud in members:
             read = self._clouds.get(self.sources[cloud], self.engine.skeletons.summaries[cloud])
@@ -148,28 +148,32 @@ class FullRun:
         gathered.tensor_failure = _unbatchable(gathered.unlike) or _misshapen(gathered.loaded)
         if not gathered.tensor_failure:
             trace = Trace.of(self.engine.chain, self.engine.states(spec), verdict)
-            chosen, clouds = choices(trace.settled), joinable(clouds, gathered.unlike)
+            selections, clouds = selections_of(trace.settled), joinable(clouds, gathered.unlike)
             try:
-                gathered.sample = concatenate([take(clouds[choice.slot], choice) for choice in chosen]), chosen, trace
+                gathered.sample = (
+                    concatenate([take(clouds[selection.slot], selection) for selection in selections]),
+                    selections,
+                    trace,
+                )
             except (IndexError, ValueError) as error:  # keys that nothing checks, such as a graph on the voxels
                 gathered.tensor_failure = TensorFailure(Failure("broken", None, "", worded(error), BATCHING))
         return gathered
 
     def tensor_batch(
-        self, cloud: Cloud, chosen: Sequence[CloudSelection], trace: Trace, spec: BatchSpecs
+        self, cloud: Cloud, selections: Sequence[CloudSelection], trace: Trace, spec: BatchSpecs
     ) -> TensorBatch:
         traits, device = self.engine.chain.traits, self.engine.skeletons.device
-        slot = torch.tensor([choice.slot for choice in chosen], device=device)
+        slot = torch.tensor([selection.slot for selection in selections], device=device)
 
         def slots(level: int) -> Tensor:
-            counts = [len(choice.nodes[level]) if level else int(choice.voxels.sum()) for choice in chosen]
+            counts = [len(selection.nodes[level]) if level else int(selection.voxels.sum()) for selection in selections]
             return slot.repeat_interleave(slot.new_tensor(counts))
 
-        rows = {level: skeleton_rows(chosen, level, device) for level in chosen[0].rows}
+        rows = {level: skeleton_rows(selections, level, device) for level in selections[0].rows}
         levels = load_levels(cloud, traits, device)
         return TensorBatch(trace, levels, {level: slots(level) for level in levels}, rows, spec.streams.cpu())
 
-    def _run(self, gathered: Gathered) -> FullRunResult | None:
+    def _run(self, gathered: GatheredBatch) -> FullRunResult | None:
         non_finite = (each.non_finite for each in gathered.loaded if each.non_finite)
         for finding in (*gathered.findings, *non_finite, *_collate_findings(gathered)):
             self.findings.setdefault((finding.check, finding.path), finding)
@@ -178,16 +182,16 @@ class FullRun:
         if not gathered.sample:
             self._gaps[f"The {self.split} batches that hold a damaged cloud were not run in full."] = None
             return None
-        cloud, chosen, trace = gathered.sample
+        cloud, selections, trace = gathered.sample
         try:
-            batch = self.tensor_batch(cloud, chosen, trace, gathered.spec)
+            batch = self.tensor_batch(cloud, selections, trace, gathered.spec)
             tensor_failure = run_chain(batch)
         except AuditError as error:
             raise AuditError(f"{self.config.source}, on_device_{self.split}_transform: {error}") from error
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            self._too_large(gathered, sum(int(choice.voxels.sum()) for choice in chosen))
+            self._too_large(gathered, sum(int(selection.voxels.sum()) for selection in selections))
             return None
         self._measure(batch, gathered.loaded)
         if tensor_failure and tensor_failure.missing_at is not None:
@@ -198,7 +202,7 @@ class FullRun:
             return None
         return FullRunResult(tensor_failure, batch.coins)
 
-    def _too_large(self, gathered: Gathered, points: int) -> None:
+    def _too_large(self, gathered: GatheredBatch, points: int) -> None:
         largest = max(range(len(gathered.paths)), key=lambda slot: gathered.loaded[slot].bytes)
         message = f"A {self.split} batch of {points:,} points does not fit in this machine's memory."
         finding = Finding("batch-too-large", "error", gathered.paths[largest], message)
@@ -255,7 +259,7 @@ def _misshapen(loaded: Sequence[LoadedCloud]) -> TensorFailure | None:
     return None
 
 
-def _collate_findings(gathered: Gathered) -> list[Finding]:
+def _collate_findings(gathered: GatheredBatch) -> list[Finding]:
     """Even where SPT would not raise this time: it will when another cloud comes first."""
     findings = []
     differences = [difference for mismatch in gathered.unlike for difference in mismatch.differences]

@@ -29,7 +29,7 @@ from lidaraudit.wording import place_of
 
 @dataclass(frozen=True)
 class CloudSelection:
-    """What a batch holds of one cloud in one crop."""
+    """The nodes that a batch holds of one cloud, in one crop."""
 
     slot: int
     group: int
@@ -55,7 +55,7 @@ def load_cloud(source: CloudSource, config: TrainingConfig, traits: CloudTraits)
     return replace(cloud, levels={level: own for level, own in cloud.levels.items() if level >= bottom})
 
 
-def choices(batch: Batches) -> list[CloudSelection]:
+def selections_of(batch: Batches) -> list[CloudSelection]:
     """For a `Batches` of one batch."""
     batch = batch.with_rows()
     parts = len(batch.parts.batch)
@@ -74,39 +74,39 @@ def choices(batch: Batches) -> list[CloudSelection]:
     return found
 
 
-def take(cloud: Cloud, choice: CloudSelection) -> Cloud:
+def take(cloud: Cloud, selection: CloudSelection) -> Cloud:
     """One choice as a cloud of its own, with every stored edge between its nodes, and with SPT's `batch` key."""
     has_voxels = 0 in cloud.levels
-    whole = len(choice.nodes[1]) == cloud.counts[1] and (not has_voxels or choice.voxels.sum() == cloud.counts[0])
-    part = cloud if whole else subset(cloud, choice.nodes | ({0: _voxels(cloud, choice)} if has_voxels else {}))
-    levels = {at: keys | {"batch": np.full(part.counts[at], choice.group)} for at, keys in part.levels.items()}
+    whole = len(selection.nodes[1]) == cloud.counts[1] and (not has_voxels or selection.voxels.sum() == cloud.counts[0])
+    part = cloud if whole else subset(cloud, selection.nodes | ({0: _voxels(cloud, selection)} if has_voxels else {}))
+    levels = {at: keys | {"batch": np.full(part.counts[at], selection.group)} for at, keys in part.levels.items()}
     return replace(part, levels=levels)
 
 
-def _voxels(cloud: Cloud, choice: CloudSelection) -> np.ndarray:
+def _voxels(cloud: Cloud, selection: CloudSelection) -> np.ndarray:
     """Crops that share a superpoint share its voxels too, as when SPT samples them before it crops."""
     children = cloud.children(1)
     assert children is not None
-    children = children.take(choice.nodes[1])
+    children = children.take(selection.nodes[1])
     voxel = torch.from_numpy(children.values[0].astype(np.int64))
     keep = smallest(
-        draws.keys(choice.stream, voxel), torch.from_numpy(children.owners), torch.from_numpy(choice.voxels)
+        draws.keys(selection.stream, voxel), torch.from_numpy(children.owners), torch.from_numpy(selection.voxels)
     )
     return voxel.numpy()[keep.numpy()]
 
 
-def skeleton_rows(chosen: Sequence[CloudSelection], level: int, device: torch.device) -> torch.Tensor:
+def skeleton_rows(selections: Sequence[CloudSelection], level: int, device: torch.device) -> torch.Tensor:
     """For each node of the joined parts."""
-    return torch.from_numpy(np.concatenate([choice.rows[level] for choice in chosen])).to(device)
+    return torch.from_numpy(np.concatenate([selection.rows[level] for selection in selections])).to(device)
 
 
-def join(parts: Sequence[Cloud], chosen: Sequence[CloudSelection], batch: Batches) -> Cloud:
+def join(parts: Sequence[Cloud], selections: Sequence[CloudSelection], batch: Batches) -> Cloud:
     """The parts as one cloud, without the edges, edge lists and links that SPT would have lost. `batch` is traced."""
     assert batch.listed is not None
     cloud, device = concatenate(parts), batch.skeletons.device
     for level in batch.levels:
         if (edges := cloud.indices(level, "edge_index")) is not None:
-            ends = skeleton_rows(chosen, level, device)[torch.from_numpy(edges).to(device)]
+            ends = skeleton_rows(selections, level, device)[torch.from_numpy(edges).to(device)]
             cloud.levels[level] |= keeping_edges(cloud.levels[level], edges_kept(batch, level, ends).cpu().numpy())
     held = {"sub": batch.links.children, "super_index": batch.links.parent, "edge_index": batch.listed}
     for key, flags in held.items():
@@ -118,6 +118,8 @@ def join(parts: Sequence[Cloud], chosen: Sequence[CloudSelection], batch: Batche
 
 @dataclass(frozen=True)
 class LoadedCloud:
+    """A cloud in memory, with the faults that were found when it was read."""
+
     cloud: Cloud
     misshapen: Fault | None
     """A key that has not one row for each node or edge."""

@@ -28,13 +28,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 @dataclass(frozen=True)
 class EngineRecipe:
-    """How a worker makes the client's engine."""
+    """All that a remote worker needs to build the same engine as the client's."""
 
     split: str
     chain: Chain
     folder: Path
     clouds: np.ndarray
-    """Places among the pack's sorted keys. The keys themselves would make every task large."""
+    """Places among the archive's sorted keys. The keys themselves would make every task large."""
     device: str
     memory: int | None
 

@@ -15,7 +15,7 @@ from lidaraudit.replay.casefile import CaseContent, CaseFolders
 from lidaraudit.replay.cases import MapDrawer, spec_of, states_to_failure, step_counts, write_sample
 from lidaraudit.replay.epochs import Chunk, Chunker
 from lidaraudit.replay.full import FullRun, FullRunResult
-from lidaraudit.replay.gather import choices
+from lidaraudit.replay.gather import selections_of
 from lidaraudit.replay.judging import EngineRecipe, judge_chunk, judge_on_worker
 from lidaraudit.replay.prepare import PreparedRun, PreparedSplit
 from lidaraudit.replay.run import BatchResults
@@ -91,7 +91,7 @@ class ModelRunner:
         case = replace(case, radius=radii[-1] if radii else None, steps=step_counts(chain, states))
         kept = [
             {"cloud": each.slot, "crop": each.group, "nodes": {str(at): n.tolist() for at, n in each.nodes.items()}}
-            for each in choices(states[-1])
+            for each in selections_of(states[-1])
         ]
 
         def write_files(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Run a saved case again, from its folder alone."""
+"""Runs a saved case again from its folder alone, on lidaraudit's model or through the user's SPT."""
 
 import shutil
 import tempfile

@@ -72,7 +72,10 @@ def _spread(counts: np.ndarray) -> Spread:
 
 
 class PointBudget:
-    """Points are the nodes of the lowest level that is loaded. A batch is counted unless a bound clears it."""
+    """Finds the batches that have more points than `--max-batch-points`.
+
+    Points are the nodes of the lowest level that is loaded. A batch is counted exactly unless a bound clears it.
+    """
 
     def __init__(self, prepared: PreparedSplit, limit: int) -> None:
         self._prepared, self._limit, self._pacer = prepared, limit, prepared.engine.pacer()
@@ -84,14 +87,14 @@ class PointBudget:
         self._worst: tuple[int, list[int]] = 0, []
 
     def over(self, specs: BatchSpecs) -> dict[int, int]:
-        """The points of each trial that passes the limit."""
+        """The points of each batch that passes the limit."""
         doubtful = where(self._bound(specs) > self._limit)
         points = torch.cat([doubtful[:0], *(counts for _, counts in self._pacer.map(self._count, specs[doubtful]))])
         over = points > self._limit
         return dict(zip(doubtful[over].tolist(), points[over].tolist(), strict=True))
 
     def add(self, first: int, specs: BatchSpecs, over: Mapping[int, int]) -> None:
-        """Count some of the trials that are `over`. `first` is the number of the first trial in the run."""
+        """Count some of the batches that are `over`. `first` is the number of the first batch in the run."""
         self._over += len(over)
         if over and over[at := max(over, key=over.__getitem__)] > self._largest:
             self._largest, self._worst = over[at], (first + at, specs.members(at))

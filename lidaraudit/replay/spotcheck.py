@@ -1,4 +1,4 @@
-"""The few batches that run in full by default, chosen so that every step gets to act."""
+"""Chooses the few batches that run on real tensors by default, so that every random step gets to act."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,6 +19,8 @@ _STREAMS_SEARCHED = 1 << 20
 
 
 class SpotCheck:
+    """Runs a few of one split's batches in full, and remembers which random steps have acted."""
+
     def __init__(self, full: FullRun) -> None:
         self._full = full
         self._came_up: dict[CoinToss, bool] = {}

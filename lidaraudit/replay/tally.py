@@ -1,4 +1,4 @@
-"""Count one split's batches, and group the failed ones by cause. Memory does not grow with the epochs."""
+"""Counts one split's batches, and groups the failed ones by cause. Memory does not grow with the epochs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -72,7 +72,7 @@ class Action:
 
 @dataclass(frozen=True)
 class Raise(Action):
-    """Parameters that SPT accepts, and then fails on at every batch."""
+    """Makes every batch fail, for parameters that SPT accepts when it builds the step and then fails on."""
 
     exception: str
     is_random: ClassVar[bool] = False
@@ -83,7 +83,7 @@ class Raise(Action):
 
 @dataclass(frozen=True)
 class RecordSizes(Action):
-    """Note each node's present size, as `NodeSize` does."""
+    """Notes each node's present size, as `NodeSize` does."""
 
     low: int
     selects_nodes: ClassVar[bool] = False
@@ -98,7 +98,7 @@ class RecordSizes(Action):
 
 @dataclass(frozen=True)
 class ShrinkSuperpoints(Action):
-    """Each level-1 node keeps its quota of voxels, which is at least one. Which ones does not matter here."""
+    """Cuts each level-1 node down to its quota of voxels, which is at least one. Only the counts are followed."""
 
     quota: Quota
     keeps_superpoints: ClassVar[bool] = True
@@ -115,7 +115,7 @@ class ShrinkSuperpoints(Action):
 
 @dataclass(frozen=True)
 class SampleDescendants(Action):
-    """Each node of level `high` keeps its quota of descendants at level `low`."""
+    """Keeps a quota of descendants at level `low` under each node of level `high`."""
 
     low: int
     high: int
@@ -174,7 +174,7 @@ class NodeDraw(Action):
 
 @dataclass(frozen=True)
 class DropNodes(NodeDraw):
-    """Drop a share of a level's nodes, as `SampleSegments` does."""
+    """Drops a share of a level's nodes, as `SampleSegments` does."""
 
     ratio: float
     always_selects: ClassVar[bool] = True
@@ -219,7 +219,7 @@ class DropNodes(NodeDraw):
 
 @dataclass(frozen=True)
 class CapNodes(NodeDraw):
-    """Keep at most `cap` of a level's nodes, as `NAGRestrictSize` does."""
+    """Keeps at most `cap` of a level's nodes, as `NAGRestrictSize` does."""
 
     cap: int
 
@@ -278,7 +278,7 @@ class EdgeDraw(EdgeAction):
 
 @dataclass(frozen=True)
 class SampleOutgoing(EdgeDraw):
-    """Each node keeps its quota of outgoing edges, as in `SampleEdges`."""
+    """Keeps a quota of each node's outgoing edges, as `SampleEdges` does."""
 
     quota: Quota
 
@@ -295,7 +295,7 @@ class SampleOutgoing(EdgeDraw):
 
 @dataclass(frozen=True)
 class CapEdges(EdgeDraw):
-    """Keep at most `cap` of a level's edges, as `NAGRestrictSize` does."""
+    """Keeps at most `cap` of a level's edges, as `NAGRestrictSize` does."""
 
     cap: int
     is_countable: ClassVar[bool] = True
@@ -315,7 +315,7 @@ class CapEdges(EdgeDraw):
 
 @dataclass(frozen=True)
 class MirrorEdges(EdgeAction):
-    """Add the reverse of each edge, as the edge features do."""
+    """Adds the reverse of each edge, as the edge features do."""
 
     is_random: ClassVar[bool] = False
     is_countable: ClassVar[bool] = True
@@ -335,7 +335,7 @@ class MirrorEdges(EdgeAction):
 
 @dataclass(frozen=True)
 class AddLoops(EdgeAction):
-    """Give each node an edge to itself, in the batches that have an edge at that level."""
+    """Gives each node an edge to itself, in the batches that have an edge at that level."""
 
     is_random: ClassVar[bool] = False
     is_countable: ClassVar[bool] = True

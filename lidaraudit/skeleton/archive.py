@@ -1,4 +1,4 @@
-"""Many skeletons in one folder, a flat file per column, to be memory-mapped."""
+"""Stores many skeletons in one folder, with a flat file for each column, so that they can be memory-mapped."""
 
 import json
 import os
@@ -29,6 +29,8 @@ _POINTS_INTO = {
 
 @dataclass(frozen=True)
 class ArchiveEntry:
+    """Where one cloud's skeleton lies in an archive."""
+
     summary: SkeletonSummary
     starts: dict[str, int]
     """Its first row in each column, by `column_name`."""
@@ -36,6 +38,8 @@ class ArchiveEntry:
 
 @dataclass(frozen=True)
 class SkeletonArchive:
+    """The skeletons of many clouds, mapped from disk."""
+
     entries: dict[str, ArchiveEntry]
     columns: dict[str, np.ndarray]
     folder: Path
@@ -48,7 +52,7 @@ def column_name(level: int, name: str) -> str:
 
 
 class ArchiveWriter:
-    """Takes skeletons in any order, and holds none of them in memory."""
+    """Writes an archive. It takes skeletons in any order, and holds none of them in memory."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,7 +61,7 @@ class ArchiveWriter:
         self._types: dict[str, tuple[str, tuple[int, ...]]] = {}
 
     def start_from(self, archive: SkeletonArchive) -> None:
-        """Copy in all of another pack. A skeleton that is then added under one of its keys takes that one's place."""
+        """Copy in all of another archive. A skeleton that is added later replaces the one with its key."""
         self.entries = dict(archive.entries)
         for column, rows in archive.columns.items():
             self._append(column, rows)
@@ -103,7 +107,7 @@ def _stamp(column: Path) -> list[int]:
 
 
 def open_archive(folder: Path) -> SkeletonArchive | None:
-    """None when there is no whole pack there."""
+    """None when there is no whole archive there."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
         if any(_stamp(folder / name) != stamp for name, (_, _, stamp) in index["columns"].items()):

@@ -58,7 +58,10 @@ def _tanh_table(quota: Quota, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class VoxelCounts:
-    """The stored sizes, or `counted` ones with a row per present node, put through each quota in turn."""
+    """The voxels that each level-1 node has left, worked out only when asked for.
+
+    They are the stored sizes, or `counted` ones with a row for each present node, put through each quota in turn.
+    """
 
     counted: Tensor | None = None
     quotas: tuple[Quota, ...] = ()
@@ -117,7 +120,10 @@ class BatchSpecs:
 
 @dataclass(frozen=True)
 class Parts:
-    """A part is one cloud of a batch or, after disjoint crops, one crop's share of one cloud. No edge joins two."""
+    """The separate graphs that make up some batches. No edge joins two parts.
+
+    A part is one cloud of a batch or, after disjoint crops, one crop's share of one cloud.
+    """
 
     batch: Tensor
     cloud: Tensor
@@ -178,7 +184,7 @@ class Links:
 
 @dataclass(frozen=True)
 class Centres:
-    """Where the last crop was grown, sorted by batch and then in drawn order."""
+    """The centres of the last crop, sorted by batch and then in drawn order."""
 
     level: int
     batch: Tensor
@@ -213,7 +219,10 @@ class BatchErrors:
 
 @dataclass(frozen=True)
 class Batches:
-    """Immutable: each step returns a new value. A batch that has raised is carried along, and means nothing."""
+    """The state of many batches at one point of the chain.
+
+    It is immutable, so each action returns a new one. A batch that has raised stays in it, and its rows mean nothing.
+    """
 
     traits: CloudTraits
     skeletons: Skeletons

@@ -1,4 +1,4 @@
-"""The part of a cloud that decides whether a batch fails, laid out for fast crops.
+"""Builds a cloud's skeleton: the part that decides whether a batch fails, laid out for fast crops.
 
 Nodes are renumbered so that each node's children are consecutive and neighbours in number are neighbours in space.
 Random draws are keyed on the new numbers, so changing this order changes every seed's batches.
@@ -19,7 +19,7 @@ BLOCK = 32
 
 @dataclass(frozen=True)
 class OptionalColumns:
-    """The optional columns, which only some chains read."""
+    """Which of a skeleton's optional columns a run needs."""
 
     labels: bool = False
     neighbours: bool = False
@@ -48,6 +48,8 @@ class SkeletonSummary:
 
 @dataclass(frozen=True)
 class Skeleton:
+    """One cloud's superpoints with their positions, sizes, parents and edges, and no features."""
+
     summary: SkeletonSummary
     levels: dict[int, dict[str, np.ndarray]]
     """Columns by name. Those with a row per node are padded past the last node to a whole number of blocks."""
@@ -86,7 +88,7 @@ def skeleton_of(cloud: Cloud, needs: OptionalColumns) -> Skeleton | Flaw:
         rank_above = np.empty_like(order)
         rank_above[order] = np.arange(len(order))
         levels[level] = _columns(cloud, level, order, rank_above, needs) | _boxes(pos[level][order])
-        # At the top too, so that the rows of a deeper cloud in the same pack stay in line with its nodes.
+        # At the top too, so that the rows of a deeper cloud in the same archive stay in line with its nodes.
         levels[level]["parent"] = _padded(parent[order].astype(np.int32))
         if level < cloud.top:
             levels[level + 1]["child_start"] = _padded(pointers_for(np.bincount(parent)), spare=0).astype(np.int32)

@@ -1,4 +1,4 @@
-"""The skeletons of a run's clouds, read once and kept in a cache that later runs map instead."""
+"""Reads the skeletons of a run's clouds once, and keeps them on disk for later runs."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from lidaraudit.skeleton.archive import ArchiveWriter, SkeletonArchive, open_arc
 from lidaraudit.skeleton.build import Flaw, OptionalColumns, Skeleton, read_skeleton, skeleton_of
 from lidaraudit.storage import cache_folder, changed, source_checksum
 
-_KEPT_FOR = 14 * 24 * 3600  # seconds since a pack was last used
+_KEPT_FOR = 14 * 24 * 3600  # seconds since an archive was last used
 _OURS = re.compile(r"[0-9a-f]{20}-[0-9a-f]{20}|lidaraudit-draft-\w+")
 
 
 def key_of(path: Path) -> str:
-    """A cloud's name in the pack. Links are not followed, since each is a cloud of its own."""
+    """A cloud's name in the archive. Links are not followed, since each is a cloud of its own."""
     return str(path.absolute())
 
 
@@ -145,7 +145,7 @@ class SkeletonCache:
         return self._archive
 
     def _keep(self, draft: SkeletonArchive) -> SkeletonArchive:
-        with suppress(OSError):  # another run may have done the same, and its workers may be opening its pack
+        with suppress(OSError):  # another run may have done the same, and its workers may be opening its archive
             for old in [folder for folder in self._home.iterdir() if _OURS.fullmatch(folder.name)]:
                 stale = old.name.startswith(self._family) or time.time() - old.stat().st_mtime > _KEPT_FOR
                 if stale and not (old.name == self._name and open_archive(old)):

@@ -79,7 +79,7 @@ class Chain:
 
 @dataclass(frozen=True)
 class ChainResult:
-    """A batch is ok unless it is in one of the two."""
+    """The batches that failed in a chain. All others are ok."""
 
     end: Batches
     broken: dict[int, Failure]

@@ -1,4 +1,4 @@
-"""Crops: draw centres, find the nodes around each, and select them."""
+"""The actions that crop: they draw centres, find the nodes around each, and select them."""
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
@@ -60,7 +60,7 @@ class Searches:
 
 @dataclass(frozen=True)
 class FoundNodes:
-    """Present nodes, sorted by the search that found them and then by node."""
+    """The nodes that some searches found, sorted by search and then by node."""
 
     searches: Searches
     search: Tensor
@@ -157,7 +157,7 @@ def _inheriting(grown: Batches, old: Batches, source: Tensor) -> Batches:
 
 @dataclass(frozen=True)
 class Copies(Crop):
-    """One copy of the whole batch per centre."""
+    """Makes one copy of the whole batch for each centre, as SPT 2 does for disjoint crops with no radius."""
 
     def around(self, batches: Batches, centres: Centres) -> Batches:
         batches, searches = batches.with_rows(), Searches.across(batches, centres, whole_batch=True)

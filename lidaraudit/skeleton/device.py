@@ -1,4 +1,4 @@
-"""The device to replay on, and the memory to spend there."""
+"""Chooses the device to replay on, and the memory to spend there."""
 
 from contextlib import suppress
 from pathlib import Path

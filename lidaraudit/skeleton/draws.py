@@ -1,7 +1,7 @@
-"""Random numbers as pure functions of a stream and a counter, the same on every device.
+"""Counter-based random numbers, which are the same on every device and in any order of work.
 
-A stream is 64 bits, and `branch` derives one from another: seed, split, epoch, batch, step, cloud. Only integer
-arithmetic and correctly rounded float operations reach a key.
+A stream is 64 bits, and `branch` derives one from another: seed, split, epoch, batch, step, cloud. A key is the
+random number of one node or edge. Only integer arithmetic and correctly rounded float operations reach a key.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Run any number of batches through one chain, in pieces that fit the memory budget."""
+"""Runs any number of batches through one chain, in pieces that fit the memory budget."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,13 +28,15 @@ _FEWEST_PER_THREAD = 32
 
 @dataclass(frozen=True)
 class FailedSpec:
+    """A batch that failed, by its place among those that the engine was given."""
+
     spec: int
     failure: Failure
     centres: tuple[Centre, ...]
 
 
 class BatchTooLargeError(AuditError):
-    pass
+    """A single batch does not fit the memory budget."""
 
 
 class Pacer:
@@ -47,7 +49,7 @@ class Pacer:
         self._on_gpu = device.type == "cuda"
 
     def map(self, work: Callable[[BatchSpecs, Workspace], Result], specs: BatchSpecs) -> Iterator[tuple[int, Result]]:
-        """Each piece's result, with the number of its first trial."""
+        """Each piece's result, with the number of its first batch."""
         first = 0
         while first < len(specs):
             piece, workspace = specs[first : first + self.size], Workspace(self.limit)
@@ -75,6 +77,11 @@ class Pacer:
 
 
 class Engine:
+    """Finds the batches that fail in one chain on one set of skeletons.
+
+    It first tries each shortcut, and then runs the batches that are still in doubt step by step.
+    """
+
     def __init__(self, chain: Chain, skeletons: Skeletons, budget: int, *, shortcuts: bool = True) -> None:
         self.chain, self.skeletons, self.budget = chain, skeletons, budget
         affordable = min(_MOST_THREADS, budget // _LEAST_PER_THREAD) if skeletons.device.type == "cpu" else 1
@@ -119,7 +126,7 @@ class Engine:
         return [FailedSpec(first + spec, *rest) for first, failed in shares for spec, rest in failed]
 
     def _side_by_side(self, work: Callable[[BatchSpecs], Result], specs: BatchSpecs) -> list[tuple[int, Result]]:
-        """A share of the trials for each thread. Torch's own threads would meet after every small operation."""
+        """A share of the batches for each thread. Torch's own threads would meet after every small operation."""
         threads = torch.get_num_threads()
         share = max(-(-len(specs) // min(threads, self._threads)), _FEWEST_PER_THREAD)
         torch.set_num_threads(1)
@@ -148,10 +155,10 @@ class Engine:
         return torch.cat([specs.streams[:0], *(first + unproved for first, unproved in pieces)])
 
     def _judge(self, specs: BatchSpecs, workspace: Workspace) -> list[tuple[int, Failure, tuple[Centre, ...]]]:
-        verdicts = judge(self._lean, self.start(specs, workspace))
-        broken, edgeless = verdicts.broken, verdicts.edgeless
-        centres = centres_of(verdicts.end, [*broken, *edgeless.tolist()])
-        del verdicts  # explaining has a workspace of its own, and may need all of the budget
+        result = judge(self._lean, self.start(specs, workspace))
+        broken, edgeless = result.broken, result.edgeless
+        centres = centres_of(result.end, [*broken, *edgeless.tolist()])
+        del result  # explaining has a workspace of its own, and may need all of the budget
         pieces = self._explaining.map(self._explain, specs[edgeless])
         explained = (failure for _, failures in pieces for failure in failures)
         failures = broken | dict(zip(edgeless.tolist(), explained, strict=True))

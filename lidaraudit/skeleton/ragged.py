@@ -12,7 +12,7 @@ class OverBudgetError(Exception):
 
 @dataclass
 class Workspace:
-    """Every large tensor starts as a claim here, which bounds memory before it is spent."""
+    """Limits the memory of one piece of work. Each large tensor is claimed here before it is made."""
 
     limit: float = float("inf")
     peak: int = 0

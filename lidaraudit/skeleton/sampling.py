@@ -16,7 +16,10 @@ _TOO_MANY = "RuntimeError: cannot sample n_sample > prob_dist.size(-1) samples w
 
 @dataclass(frozen=True)
 class Weights:
-    """Each node weighs 1, and each kind of weight that is on shares out 1 more among a batch's nodes."""
+    """The weights by which SPT draws crop centres, and the segments to keep.
+
+    Each node weighs 1, and each kind of weight that is on shares out 1 more among a batch's nodes.
+    """
 
     by_size: bool = False
     by_class: bool = False
@@ -79,6 +82,8 @@ class Pools:
 
 @dataclass(frozen=True)
 class CentreDraw:
+    """Draws `k` crop centres for each batch, without replacement: from each cloud in turn, or from the whole batch."""
+
     level: int
     k: int
     weights: Weights

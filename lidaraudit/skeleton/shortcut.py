@@ -1,4 +1,4 @@
-"""Prove that a batch is ok from a small patch of its crop, without running the rest.
+"""Proves that a batch is ok from a small patch of its crop, without running the rest.
 
 Which nodes a draw keeps depends on the keys of all the others. But a node whose key is below the draw's *safe* share
 is kept whatever they are: each `NodeDraw` sees to that, and has to step in about once in 1e12 draws. The
@@ -30,7 +30,7 @@ from lidaraudit.skeleton.skeletons import Skeletons
 
 @dataclass(frozen=True)
 class ChainShape:
-    """A chain that samples voxels, crops at most once, and then draws nodes or edges."""
+    """The parts of a chain that has the usual order: it samples voxels, crops at most once, and then draws."""
 
     before: tuple[tuple[int, Action], ...]
     crop_step: int
@@ -71,7 +71,7 @@ class ChainShape:
 
 
 def shortcut_shape(chain: Chain) -> ChainShape | None:
-    """The outline of a chain that `Shortcut` can follow: no draw of edges, and any crop is by radius at level 1."""
+    """The shape of a chain that `Shortcut` can follow: no draw of edges, and any crop is by radius at level 1."""
     shape = ChainShape.of(chain)
     if shape is None or shape.edge_draws:
         return None
@@ -80,7 +80,7 @@ def shortcut_shape(chain: Chain) -> ChainShape | None:
 
 @dataclass(frozen=True)
 class Patch:
-    """How much of a batch an attempt looks at."""
+    """How much of a batch one shortcut looks at."""
 
     crops: float
     """Or clouds, when there is no crop."""
@@ -94,10 +94,12 @@ _NARROW, _WIDE = 64, 192
 PATCHES = (Patch(1, _NARROW), Patch(1, _WIDE), Patch(math.inf, _WIDE), Patch(math.inf, None, least_yield=0.5))
 """Tried in turn. Below about 50 top-level nodes, the safe share is too small to leave an edge."""
 
-_FAIR_TRIAL = 256  # batches
+_FAIR_SAMPLE = 256  # batches
 
 
 class Shortcut:
+    """Proves batches ok from patches of one size."""
+
     def __init__(self, shape: ChainShape, skeletons: Skeletons, patch: Patch) -> None:
         self.shape, self.patch, crop = shape, patch, shape.crop
         # These only choose where the attempt is worth making, and its size. No verdict depends on them.
@@ -113,7 +115,7 @@ class Shortcut:
 
     def unproved(self, batches: Batches) -> Tensor:
         """The numbers of the batches that it leaves in doubt."""
-        if self._tried >= _FAIR_TRIAL and self._proved < self.patch.least_yield * self._tried:
+        if self._tried >= _FAIR_SAMPLE and self._proved < self.patch.least_yield * self._tried:
             return arange(len(batches), batches.streams)
         left = where(~self.proves(batches))
         self._tried += len(batches)

@@ -16,7 +16,10 @@ from lidaraudit.skeleton.ragged import Workspace, arange, pick, where
 
 @dataclass(frozen=True)
 class Ball:
-    """Spheres, or upright cylinders when `axes` is 2. Distances are float32 and element-wise, as in SPT."""
+    """The regions that some crops search: spheres, or upright cylinders when `axes` is 2.
+
+    Distances are float32 and element-wise, as in SPT.
+    """
 
     centre: Tensor
     squared_radius: Tensor
@@ -24,7 +27,7 @@ class Ball:
 
 
 class SkeletonLevel:
-    """One level of every cloud. A node's number is its row in the pack."""
+    """One level of every cloud. A node's number is its row in the archive."""
 
     def __init__(
         self, archive: SkeletonArchive, entries: Sequence[ArchiveEntry], level: int, device: torch.device
@@ -104,7 +107,7 @@ def _touching(ball: Ball, query: Tensor, box: Tensor, boxes: Tensor) -> tuple[Te
 
 
 class Skeletons:
-    """Clouds are numbered in the order of `keys`. All must share a generation and a number of levels."""
+    """The skeletons of one split, numbered in the order of `keys`. They share a generation and a number of levels."""
 
     def __init__(self, archive: SkeletonArchive, keys: Sequence[str], device: torch.device) -> None:
         entries = [archive.entries[key] for key in keys]

@@ -1,4 +1,4 @@
-"""One batch's skeleton from step to step, as a guide for the real tensors."""
+"""Follows one batch's skeleton from step to step, so that the real tensors can make the same choices."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ def edges_kept(state: Batches, level: int, ends: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Trace:
-    """Real nodes are gathered once, from `settled`. Here they go by their rows in that state."""
+    """Every state of one batch. Its real nodes are gathered once, from `settled`, and go by their rows there."""
 
     chain: Chain
     states: tuple[Batches, ...]

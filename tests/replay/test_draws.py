@@ -42,8 +42,8 @@ def test_a_race_orders_nodes_as_a_draw_by_weight_does():
 def test_distinct_draws_are_uniform_over_ordered_choices():
     pool = torch.arange(len(STREAMS)).repeat_interleave(3)
     drawn = draws.distinct(STREAMS[pool], torch.arange(3).repeat(len(STREAMS)), pool, torch.full_like(pool, 4))
-    choices, seen = drawn.view(-1, 3).unique(dim=0, return_counts=True)
-    assert choices.tolist() == [list(each) for each in itertools.permutations(range(4), 3)]
+    selections_of, seen = drawn.view(-1, 3).unique(dim=0, return_counts=True)
+    assert selections_of.tolist() == [list(each) for each in itertools.permutations(range(4), 3)]
     assert stats.chisquare(seen).pvalue > 1e-4
 
 

@@ -13,6 +13,7 @@ import torch
 
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
+from lidaraudit.replay.tally import BatchCounter
 from lidaraudit.results.replay import Tally
 from lidaraudit.skeleton.selection import edge_counts
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference
@@ -21,6 +22,9 @@ from tests.replay.support import replayed, stage_of, write_config
 MEANS_OVER = 400
 LEAST_EXPECTED = 25
 """Of the rarest outcome that SPT recorded, so that none at all is over four standard errors away."""
+
+PINNED = json.loads((SYNTHETIC.parent / "pinned_outcomes.json").read_text())
+"""Our own counts for seed 0. Saved cases depend on a seed's draws, so these must never change."""
 
 
 def recorded(file, folder, *marks):
@@ -64,11 +68,6 @@ def assert_same_outcomes(tally, case):
     assert_same_rate(tally.silent, tally.batches, case["silent"], case, "silent")
 
 
-@CASES
-def test_outcomes_agree(case, paths):
-    assert_same_outcomes(replayed(paths, case["chain"], epochs=batches_for(case), max_cases=0).train, case)
-
-
 @pytest.mark.parametrize("file", ["synthetic/outcomes.json", "unusual_chains.json", "shallow_clouds.json"])
 def test_an_engine_that_never_fails_would_not_agree(file):
     cases = json.loads((SYNTHETIC.parent / file).read_text())["cases"]
@@ -97,22 +96,27 @@ def test_outcomes_agree_on_clouds_of_fewer_levels(case, paths):
 
 
 @CASES
-def test_exceptions_and_sampled_sizes_agree(case, paths):
+def test_outcomes_exceptions_and_sampled_sizes_agree(case, paths, monkeypatch):
+    failures, count_failure = [], BatchCounter.add_failure
+    monkeypatch.setattr(BatchCounter, "add_failure", lambda *given: failures.append(given[1]) or count_failure(*given))
+    tally = replayed(paths, case["chain"], epochs=batches_for(case), max_cases=0).train
+    assert_same_outcomes(tally, case)
+    assert {**tally.outcomes, "silent": tally.silent} == PINNED[case["name"]]
+
     prepared = stage_of(paths, case["chain"])
-    trials = prepared.schedule.specs(0, batches_for(case))
-    failures = prepared.engine.failures(trials)
+    specs = prepared.schedule.specs(0, batches_for(case))
     raised = Counter(f"{each.failure.raised_in}: {each.failure.exception}" for each in failures)
     for message, count in case["messages"].items():
         if "Error" in message:
             ours = sum(times for text, times in raised.items() if text.startswith(message))
-            assert_same_rate(ours, len(trials), count, case, message)
+            assert_same_rate(ours, len(specs), count, case, message)
 
-    sound = torch.ones(len(trials), dtype=torch.bool)
-    sound[[each.spec for each in failures if each.failure.outcome == "broken"]] = False
+    sound = torch.ones(len(specs), dtype=torch.bool)
+    sound[[each.epoch for each in failures if each.failure.outcome == "broken"]] = False
     if not case["sampled"]:
         assert not sound.any()
         return
-    state = next(islice(prepared.engine.states(trials[sound][:MEANS_OVER]), prepared.engine.chain.judged_at, None))
+    state = next(islice(prepared.engine.states(specs[sound][:MEANS_OVER]), prepared.engine.chain.judged_at, None))
     counts = [*(state.counts(level) for level in range(4)), *(edge_counts(state, level) for level in (1, 2, 3))]
     ours, theirs = torch.stack(counts, 1).double().numpy(), case["sampled"]
     error = np.sqrt(ours.var(0, ddof=1) / len(ours) + np.square(theirs["std"]) / theirs["batches"])

@@ -32,14 +32,14 @@ def threads():
 @each_layout
 def test_chunks_threads_and_memory_change_nothing(layout, chain, threads):
     prepared = stage_of(clouds(layout, "sliver", "lake"), chain)
-    trials = prepared.schedule.specs(0, 150)
-    expected = prepared.engine.failures(trials)
+    specs = prepared.schedule.specs(0, 150)
+    expected = prepared.engine.failures(specs)
     assert 5 < len(expected) < 150
     for count, budget in ((1, 3 << 20), (3, 4 << 30)):
         threads(count)
-        assert Engine(prepared.engine.chain, prepared.engine.skeletons, budget).failures(trials) == expected
+        assert Engine(prepared.engine.chain, prepared.engine.skeletons, budget).failures(specs) == expected
     alone = [
-        (at, each.failure, each.centres) for at in range(25) for each in prepared.engine.failures(trials[at : at + 1])
+        (at, each.failure, each.centres) for at in range(25) for each in prepared.engine.failures(specs[at : at + 1])
     ]
     assert alone == [(each.spec, each.failure, each.centres) for each in expected if each.spec < 25]
 
@@ -82,9 +82,9 @@ LARGE_CHAINS = {
 def test_the_shortcut_changes_no_verdict(layout, chain):
     """On a cloud with so few top-level edges that batches fail, next to others that the shortcut proves."""
     prepared = stage_of([city(layout, "city.h5", top_edges=0.02)], chain)
-    trials = prepared.schedule.specs(0, 200)
+    specs = prepared.schedule.specs(0, 200)
     plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
-    assert prepared.engine.failures(trials) == plain.failures(trials)
+    assert prepared.engine.failures(specs) == plain.failures(specs)
 
 
 @each_layout
@@ -115,10 +115,10 @@ SMALL_CHAINS = {
 @pytest.mark.parametrize("chain", SMALL_CHAINS.values(), ids=SMALL_CHAINS)
 def test_the_shortcut_proves_no_batch_whose_links_break(chain):
     prepared = stage_of(clouds("spt3", "town_a"), chain)
-    trials = prepared.schedule.specs(0, 200)
+    specs = prepared.schedule.specs(0, 200)
     plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
-    failed = [each.spec for each in plain.failures(trials)]
-    proved = prepared.engine.shortcuts[-1].proves(prepared.engine.start(trials, Workspace()))
+    failed = [each.spec for each in plain.failures(specs)]
+    proved = prepared.engine.shortcuts[-1].proves(prepared.engine.start(specs, Workspace()))
     assert failed
     assert proved.any()
     assert not proved[failed].any()
@@ -127,11 +127,11 @@ def test_the_shortcut_proves_no_batch_whose_links_break(chain):
 def test_a_batch_too_large_for_one_of_many_threads_gets_the_whole_budget(threads, monkeypatch):
     monkeypatch.setattr(engine_module, "_LEAST_PER_THREAD", 1)
     prepared = stage_of(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
-    trials, workspace = prepared.schedule.specs(0, 70), Workspace()
-    list(prepared.engine.states(trials[:1], workspace))
+    specs, workspace = prepared.schedule.specs(0, 70), Workspace()
+    list(prepared.engine.states(specs[:1], workspace))
     threads(8)
     tight = Engine(prepared.engine.chain, prepared.engine.skeletons, workspace.peak * engine_module.BYTES_PER_ROW)
-    assert tight.failures(trials) == prepared.engine.failures(trials) != []
+    assert tight.failures(specs) == prepared.engine.failures(specs) != []
 
 
 def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
@@ -141,13 +141,13 @@ def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
             raise torch.cuda.OutOfMemoryError
         return piece.streams.tolist()
 
-    trials = BatchSpecs(torch.zeros(100, 1, dtype=torch.int64), torch.arange(100))
+    specs = BatchSpecs(torch.zeros(100, 1, dtype=torch.int64), torch.arange(100))
     room = 5
-    pieces = Pacer(1 << 30, torch.device("cpu")).map(work, trials)
+    pieces = Pacer(1 << 30, torch.device("cpu")).map(work, specs)
     assert [stream for _, streams in pieces for stream in streams] == list(range(100))
     room = 0
     with pytest.raises(DeviceError, match="no room for a single batch"):
-        list(Pacer(1 << 30, torch.device("cpu")).map(work, trials))
+        list(Pacer(1 << 30, torch.device("cpu")).map(work, specs))
 
 
 def test_splits_share_one_copy_of_the_skeletons_on_a_device():

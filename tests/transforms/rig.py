@@ -75,15 +75,15 @@ class Outcome:
 def run_batches(paths, chain, count, **settings):
     """Those of the first `count` batches that the skeleton passes, each holding all the clouds in order."""
     prepared, config = stage_of(paths, chain, **settings)
-    full, trials = FullRun("train", prepared.sources, prepared.engine, config), prepared.schedule.specs(0, count)
-    failed = {each.spec for each in prepared.engine.failures(trials)}
-    for trial in (trials[at : at + 1] for at in range(count) if at not in failed):
-        gathered = full.gather(trial)
+    full, specs = FullRun("train", prepared.sources, prepared.engine, config), prepared.schedule.specs(0, count)
+    failed = {each.spec for each in prepared.engine.failures(specs)}
+    for spec in (specs[at : at + 1] for at in range(count) if at not in failed):
+        gathered = full.gather(spec)
         if gathered.tensor_failure:
             yield Outcome(None, gathered.tensor_failure.failure)
             continue
         sample, chosen, trace = gathered.sample
-        batch = full.tensor_batch(sample, chosen, trace, trial)
+        batch = full.tensor_batch(sample, chosen, trace, spec)
         tensor_failure = run_chain(batch)
         yield Outcome(batch, tensor_failure and tensor_failure.failure)
 

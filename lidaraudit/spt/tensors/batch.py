@@ -41,7 +41,7 @@ def first_smallest(key: Tensor, group: Tensor, groups: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Lists:
-    """SPT's `sub`. Node after node, each owns `sizes` entries of every column."""
+    """A list for each node, as in SPT's `sub`. Node after node, each owns `sizes` entries of every column."""
 
     sizes: Tensor
     columns: tuple[Tensor, ...]
@@ -62,7 +62,7 @@ class Lists:
 
 @dataclass(frozen=True)
 class Overlaps(Lists):
-    """SPT's `obj`. The columns are the object, the points shared with it, and its class."""
+    """The instances that each node overlaps, as in SPT's `obj`. The columns are object, shared points and class."""
 
     def merged(self, parent: Tensor, parents: int) -> Overlaps:
         """The overlaps of the level above."""
@@ -77,7 +77,7 @@ class Overlaps(Lists):
 
 @dataclass(frozen=True)
 class CoinToss:
-    """The toss that decides whether a step acts."""
+    """The random choice that decides whether a step acts on a batch."""
 
     step: int
     number: int

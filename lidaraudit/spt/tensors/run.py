@@ -87,9 +87,9 @@ def _bad_tensor(level: int, key: str, exception: str = "", culprits: tuple[int, 
 
 
 class TensorInspector:
-    """Looks only at the tensors that have changed.
+    """Checks after each step that the changed tensors are finite and have the right shapes.
 
-    A stored value that is not finite is held back, so that the step that spreads it can be named.
+    A stored value that is not finite is reported late, so that the step that spreads it can be named.
     """
 
     def __init__(self, batch: TensorBatch) -> None:
