@@ -45,11 +45,11 @@ class SavedCase:
     data: Mapping[str, Any]
     """The whole of `case.json`, for the keys that only one source writes."""
 
-    def changed(self) -> list[Path]:
-        """The clouds that are no longer those that were saved."""
-        return [
-            path for path, saved in zip(self.files, self.checksums, strict=True) if checksum(StoredCloud(path)) != saved
-        ]
+    def changes(self) -> list[str]:
+        """A sentence for each cloud that differs from the one that was saved."""
+        pairs = zip(self.files, self.checksums, strict=True)
+        changed = [path for path, saved in pairs if checksum(StoredCloud(path)) != saved]
+        return [f"{path} is not the cloud that the case was saved with." for path in changed]
 
 
 def checksum(source: CloudSource) -> str:
@@ -117,7 +117,7 @@ class CaseFolders:
             try:
                 saved = open_case(folder)
                 same = all(saved.data.get(key) == value for key, value in data.items())
-                if same and (folder / CONFIG_FILE).read_bytes() == self._config_text.encode() and not saved.changed():
+                if same and (folder / CONFIG_FILE).read_bytes() == self._config_text.encode() and not saved.changes():
                     self._copies |= dict(zip(saved.checksums, saved.files, strict=True))
                     return folder
             except (AuditError, OSError):

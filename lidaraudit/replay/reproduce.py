@@ -34,7 +34,7 @@ def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
     saved = open_case(folder)
     if saved.source != "replay":
         raise AuditError(f"{folder} came from SPT's own code, so only that can run it again. Pass --spt CHECKOUT.")
-    notes = [f"{path} is not the cloud that the case was saved with." for path in saved.changed()]
+    notes = saved.changes()
     assert saved.case.folder is not None
     case, config = saved.case, load_config(saved.case.folder / CONFIG_FILE)
     sources = [StoredCloud(path) for path in saved.files]
@@ -79,7 +79,7 @@ def reproduce_live(path: Path, spt: SptCheckout, device: str = "auto") -> Reprod
     device = data["device"] if device_name(device) == "auto" else device
     if device.partition(":")[0] != data["device"]:
         raise AuditError(f"{folder} was seeded on {data['device']}, and no other device repeats its draws.")
-    notes = [f"{file} is not the cloud that the case was saved with." for file in saved.changed()]
+    notes = saved.changes()
     config = read_document(folder / CONFIG_FILE).content
     with tempfile.TemporaryDirectory(prefix="lidaraudit-") as scratch, launch(spt) as process:
         clouds = list(_clouds(saved, Path(scratch)))

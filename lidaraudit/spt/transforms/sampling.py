@@ -26,16 +26,15 @@ class SampleSubNodes(Transform):
     def plan(self, traits: engine.CloudTraits) -> Iterator[actions.Action]:
         low, high = self.integer("low"), self.integer("high")
         quota = engine.Quota(self.integer("n_min"), self.integer("n_max", most=MAX_BOUND))
-        if low == high and self.generation == 3:
+        if low == high and self.generation == 3:  # SPT 2 fails its assertion below
             return
         if self["mask"] is not None:
             raise UnmodelledError("its mask picks among the nodes")
         if low < 0:
             raise UnmodelledError("it samples the points of the raw tile")
         if not traits.bottom <= low < high <= traits.top:
-            yield actions.Raise(
-                f"AssertionError: the clouds, as loaded, have no levels {low} and {high} to sample between"
-            )
+            absent = f"the clouds, as loaded, have no levels {low} and {high} to sample between"
+            yield actions.Raise(f"AssertionError: {absent}")
         elif not 0 <= quota.n_min <= quota.n_max:
             yield actions.Raise("AssertionError: 0 <= n_min <= n_max")
         elif (low, high) == (0, 1) and quota.n_min > 0:
@@ -109,10 +108,8 @@ class SampleRadiusSubgraphs(_Subgraphs):
     def crop(self, draw: sampling.CentreDraw, disjoint: bool) -> crops.Crop:
         if (self["r"] is None and self.generation == 3) or self.number("r") <= 0:
             return (crops.Copies if disjoint and self.generation == 2 else crops.Crop)(draw, disjoint)
-        radius, nearest = (
-            min(self.number("r"), crops.MAX_RADIUS),
-            self.integer("k_max", 1) if self.generation == 3 else None,
-        )
+        radius = min(self.number("r"), crops.MAX_RADIUS)
+        nearest = self.integer("k_max", 1) if self.generation == 3 else None
         return crops.RadiusCrop(draw, disjoint, radius, nearest, self.flag("cylindrical"))
 
 
