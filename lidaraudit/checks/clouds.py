@@ -1,37 +1,24 @@
 """Checks of one preprocessed cloud."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
-from lidaraudit.checks.context import CheckContext, needs
-from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.survey import ScannedCloud
-from lidaraudit.checks.terrain import NEEDS_CROP
-from lidaraudit.checks.wording import island_problem
-from lidaraudit.results.findings import Fault
+from lidaraudit.checks.context import CheckContext, ScannedCloud, ScannedDataset
+from lidaraudit.checks.registry import Problem, check, unless
+from lidaraudit.checks.tiles import UNLESS_CROP, island_problem
+from lidaraudit.results.findings import Fault, Unknown
 from lidaraudit.settings.values import Severity
+from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.dataset.files import stages_of
+from lidaraudit.spt.keys import LoadedKeys, MissingKey
 from lidaraudit.wording import counted, levels_named, place_of
 
 _REMAKE = "Delete the cloud, so that SPT makes it again."
 
-
-def _as_one(faults: Sequence[Fault], severity: Severity | None = None) -> Iterator[Problem]:
-    """One bad value spreads to the levels above it, so a cloud's faults of one kind make one finding."""
-    if faults:
-        place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(f.key for f in faults if f.key))
-        yield Problem(
-            " ".join(f"Level {f.level}: {f.message}" if f.key else f.message for f in faults), place, severity=severity
-        )
-
-
-def _by_loading(
-    faults: Sequence[Fault], cloud: ScannedCloud, context: CheckContext, doubtful: Sequence[Fault] = ()
-) -> Iterator[Problem]:
-    """An error for the faults that SPT loads or, when it loads none of them, a warning."""
-    generation = cloud.facts.generation
-    loaded = [fault for fault in faults if not fault.key or context.loads(generation, fault.level, fault.key)]
-    return _as_one(loaded) if loaded else _as_one([*faults, *doubtful], "warning")
+_StoredKeys = tuple[tuple[int, frozenset[str]], ...]
 
 
 @check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
@@ -56,7 +43,7 @@ def unloadable_cloud(cloud: ScannedCloud, context: CheckContext) -> Iterator[Pro
     `uint64` arrays. SPT 2 takes those from torch 2.3 on, so there they are a warning. So is any fault in a key that the
     config does not load.
     """
-    return _by_loading(cloud.facts.rejections, cloud, context, doubtful=cloud.facts.needs_newer_torch)
+    return _by_loading(cloud.facts.loader_faults, cloud, context, doubtful=cloud.facts.needs_newer_torch)
 
 
 @check("cloud", "error", essential=True, advice=_REMAKE)
@@ -95,7 +82,7 @@ def non_finite(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     "error",
     essential=True,
     advice="Export the tile with its colours and preprocess it again, or set the chain's autocontrast to 0.",
-    skip=needs(lambda context: context.config, ""),
+    needs=["config"],
 )
 def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A colour channel has one value throughout, and the chain has `NAGColorAutoContrast`.
@@ -104,7 +91,7 @@ def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Prob
     so does the loss. Tiles that were exported without colour are the usual cause.
     """
     config, facts = context.config, cloud.facts
-    if config and context.stretches_contrast.intersection(stages_of(cloud.split, config)):
+    if config and context.autocontrast_stages.intersection(stages_of(cloud.split, config)):
         yield from _as_one([f for f in facts.constant_colours if context.loads(facts.generation, f.level, f.key)])
 
 
@@ -113,7 +100,7 @@ def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Prob
     "error",
     essential=True,
     advice="Correct num_classes, or delete the cloud so that SPT makes it again.",
-    skip=needs(lambda context: context.config and context.config.num_classes, "the config has no num_classes"),
+    skip=unless(lambda context: context.config and context.config.num_classes, "the config has no num_classes"),
 )
 def label_width(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Label histograms do not have `num_classes + 1` columns.
@@ -131,15 +118,15 @@ def label_width(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]
     "cloud",
     "warning",
     advice="`lidaraudit risk` gives the chance of a crash, and `lidaraudit fix` repairs the cloud.",
-    skip=NEEDS_CROP,
+    skip=UNLESS_CROP,
 )
 def isolated_superpoints(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A small group of level-1 superpoints lies farther than the crop radius from the rest.
 
     This is `isolated-island` on the positions that crops are drawn from. A crop that is centred there can have no edge.
     """
-    if cloud.facts.islands and context.probe.crop:
-        yield island_problem([cloud.facts.islands], context.probe.crop, "superpoint")
+    if cloud.facts.islands and context.measuring.crop:
+        yield island_problem([cloud.facts.islands], context.measuring.crop, "superpoint")
 
 
 @check("cloud", "warning", advice="Tune pcp_regularization and pcp_cutoff: higher values give fewer, larger nodes.")
@@ -166,7 +153,7 @@ def poor_partition(cloud: ScannedCloud, context: CheckContext) -> Iterator[Probl
     "cloud",
     "warning",
     advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
-    skip=needs(lambda context: context.probe.voxel, "the config has no voxel size"),
+    skip=unless(lambda context: context.measuring.voxel, "the config has no voxel size"),
 )
 def coarse_positions(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Positions were rounded to `float32` more coarsely than the voxel size.
@@ -178,6 +165,128 @@ def coarse_positions(cloud: ScannedCloud, context: CheckContext) -> Iterator[Pro
     if cloud.facts.rounding:
         axis, step = cloud.facts.rounding
         yield Problem(
-            f"Positions along {axis} come in steps of {step:g} m; voxels are {context.probe.voxel:g} m.",
+            f"Positions along {axis} come in steps of {step:g} m; voxels are {context.measuring.voxel:g} m.",
             place_of([min(cloud.facts.nodes)], ["pos"]),
         )
+
+
+@check(
+    "cloud",
+    "error",
+    together=True,
+    essential=True,
+    advice="Delete the cloud so that SPT makes it again, or take the feature out of the config.",
+    needs=["config"],
+)
+def missing_key(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem | Unknown]:
+    """A key or a level that the configured chain or model reads is absent, or is not loaded.
+
+    The chain reads the keys of `NAGAddKeysTo`, what its edge features are made from, and labels where it samples by
+    class. The model reads the hierarchy, `point_hf` and `segment_hf`, and labels in training and validation. A key
+    counts only if `point_load_keys` or `segment_load_keys` loads it and no earlier step removes it. With
+    `point_load_keys: null`, level 0 takes `segment_load_keys`. Only SPT 3's nano models leave level 0 out,
+    and the datamodule must agree with the model on that.
+
+    A key that an earlier step makes is not missing. If that step may be one of your own, and no cloud has the key, the
+    verdict is incomplete.
+    """
+    config = context.config
+    assert config is not None
+
+    @cache
+    def unmet(generation: int, split: str, stored: _StoredKeys) -> list[MissingKey]:
+        keys, harmless = LoadedKeys(config, generation), context.settings.harmless
+        return [need for stage in _stages(split, scanned, config) for need in keys.unmet(stage, dict(stored), harmless)]
+
+    if config.model_nano not in (None, config.nano) and any(each.facts.generation == 3 for each in scanned.clouds):
+        message = f"datamodule.nano is {config.nano} and model.net.nano is {config.model_nano}; SPT 3 needs them equal."
+        yield Problem(message, "level 0", "Choose a nano experiment, or none.", path=config.source)
+    anywhere = {
+        (at, key) for cloud in scanned.clouds for at, keys in cloud.facts.key_layout.keys.items() for key in keys
+    }
+    config_faults: dict[str, Problem] = {}
+    reported: set[tuple[str, str]] = set()
+    for cloud in scanned.clouds:
+        facts, problem = cloud.facts, None
+        first = LoadedKeys(config, facts.generation).bottom
+        last = 0 if config.partition_stage else config.model_levels or 1
+        if absent := [level for level in range(first, last + 1) if level not in facts.nodes]:
+            message = f"The cloud has no {levels_named(absent)}, but the model reads levels {first} to {last}."
+            problem = Problem(message, levels_named(absent), path=cloud.path)
+        else:
+            stored = tuple((level, frozenset(keys)) for level, keys in facts.key_layout.keys.items())
+            by_cause = defaultdict(list)
+            for need in unmet(facts.generation, cloud.split, stored):
+                if need.key == "edge_attr" and not facts.edges.get(need.level):
+                    continue  # `edgeless-level` reports a level that has no edges
+                if need.may_be_added_by and (need.removed_by or (need.level, need.key) not in anywhere):
+                    yield _doubt(need)
+                else:
+                    by_cause[need.removed_by].append(need)
+            if lacking := by_cause.pop("", None):
+                keys, place = _described(lacking)
+                problem = Problem(f"The cloud lacks {keys}.", place, path=cloud.path)
+            for cause, missing in by_cause.items():
+                fault = _config_fault(missing, cause, config.source)
+                config_faults.setdefault(fault.message, fault)
+        # A split that links to another's folder may need more of its clouds.
+        if problem and not (cloud.linked and (cloud.id, problem.message) in reported):
+            reported.add((cloud.id, problem.message))
+            yield problem
+    yield from config_faults.values()
+
+
+def _as_one(faults: Sequence[Fault], severity: Severity | None = None) -> Iterator[Problem]:
+    """One bad value spreads to the levels above it, so a cloud's faults of one kind make one finding."""
+    if faults:
+        place = place_of(sorted({fault.level for fault in faults}), dict.fromkeys(f.key for f in faults if f.key))
+        yield Problem(
+            " ".join(f"Level {f.level}: {f.message}" if f.key else f.message for f in faults), place, severity=severity
+        )
+
+
+def _by_loading(
+    faults: Sequence[Fault], cloud: ScannedCloud, context: CheckContext, doubtful: Sequence[Fault] = ()
+) -> Iterator[Problem]:
+    """An error for the faults that SPT loads or, when it loads none of them, a warning."""
+    generation = cloud.facts.generation
+    loaded = [fault for fault in faults if not fault.key or context.loads(generation, fault.level, fault.key)]
+    return _as_one(loaded) if loaded else _as_one([*faults, *doubtful], "warning")
+
+
+def _stages(split: str, scanned: ScannedDataset, config: TrainingConfig) -> list[str]:
+    """A cloud that no chain reads in this run is checked for the chain of its own split."""
+    listed = ["train"] * (scanned.dataset.listed and split == "train")
+    return listed or stages_of(split, config) or [split]
+
+
+def _described(missing: Iterable[MissingKey]) -> tuple[str, str]:
+    """A clause that lists the keys with their levels and readers, and the place for the finding."""
+    by_key: dict[str, dict[int, str]] = defaultdict(dict)
+    for need in missing:
+        by_key[need.key].setdefault(need.level, need.reader)
+    clauses = (
+        f"{key} at {levels_named(sorted(levels))}, which {next(iter(levels.values()))} reads"
+        for key, levels in by_key.items()
+    )
+    return "; and ".join(clauses), place_of(sorted({level for levels in by_key.values() for level in levels}), by_key)
+
+
+def _config_fault(missing: list[MissingKey], cause: str, config: Path) -> Problem:
+    """The fault is the config's, so it is reported once for all the clouds."""
+    keys, place = _described(missing)
+    if cause.endswith("_load_keys"):
+        return Problem(f"datamodule.{cause} leaves out {keys}.", place, f"Add it to datamodule.{cause}.", path=config)
+    return Problem(f"{cause} removes {keys} later.", place, "Keep the key until it has been read.", path=config)
+
+
+def _doubt(need: MissingKey) -> Unknown:
+    reason = (
+        f"The clouds, as loaded, have no {need.key}, which {need.reader} reads. {need.may_be_added_by} may add it, "
+        "but that was not checked."
+    )
+    remedy = (
+        "Check that with `lidaraudit replay --spt CHECKOUT`. If it holds, put "
+        'ignore = ["missing-key"] in lidaraudit.toml, and run this again'
+    )
+    return Unknown(reason, remedy)

@@ -1,43 +1,79 @@
-"""The config and the options, boiled down to what the checks ask of them."""
+"""What a check is given: the measured files, and the answers that it needs from the config and the options."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
+from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.errors import AuditError
-from lidaraudit.parallel.executor import Executor
+from lidaraudit.results.findings import Finding
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
-from lidaraudit.spt.config.training import Step, Tiling, TrainingConfig
+from lidaraudit.spt.config.training import STAGES, Step, Tiling, TrainingConfig
+from lidaraudit.spt.dataset.files import Dataset
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.transforms import UnknownTransformError, bind, bind_loosely
 from lidaraudit.spt.transforms.base import Transform
+from lidaraudit.spt.transforms.colour import NAGColorAutoContrast
+from lidaraudit.spt.transforms.preprocessing import GroundElevation, GroundFilter, positive
 
 MAX_SUBTILES = 10_000  # of one tile; stock configs have up to 16
 USUAL_VOXEL = 0.1  # metres, as in SPT's configs for aerial data. It is assumed when there is no config
-NEEDS_CONFIG = "it needs --config"
 
 _COLOUR_FEATURES = frozenset({"rgb", "hsv", "lab"})
+FactsT = TypeVar("FactsT", covariant=True)
+
+
+@dataclass(frozen=True)
+class Scanned(Generic[FactsT]):
+    """One file of the dataset, with its facts."""
+
+    path: Path
+    split: str
+    id: str
+    facts: FactsT
+    linked: bool = False
+    """It is another split's cloud, seen through a link or the user's list. Its own faults are reported there."""
+
+
+ScannedTile = Scanned[TileFacts]
+ScannedCloud = Scanned[CloudFacts]
+
+
+@dataclass(frozen=True)
+class ScannedDataset:
+    """Every file that the scan got to. `tiles` and `clouds` are those that could be read."""
+
+    dataset: Dataset
+    files: Sequence[Scanned[Any]]
+    interrupted: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    """Those made so far, so that one fault need not be reported twice."""
+
+    @cached_property
+    def tiles(self) -> list[ScannedTile]:
+        return [file for file in self.files if isinstance(file.facts, TileFacts)]
+
+    @cached_property
+    def clouds(self) -> list[ScannedCloud]:
+        return [file for file in self.files if isinstance(file.facts, CloudFacts)]
 
 
 @dataclass(frozen=True)
 class CropShape:
+    """The radius crop of the training chain."""
+
     radius: float
     flat: bool = False
-    """A cylinder, which takes in every height."""
-
-
-@dataclass(frozen=True)
-class GroundFilter:
-    threshold: float
-    grid: float | None
+    """It is a cylinder, so distances are in XY alone."""
 
 
 @dataclass(frozen=True)
 class MeasureSettings:
-    """All that measuring a file depends on, and so what its cache entry is keyed on."""
+    """All that measuring a file depends on. It is part of the key of the file's cache entry."""
 
     tiling: Tiling
     crop: CropShape | None
@@ -52,9 +88,10 @@ class MeasureSettings:
 
 @dataclass(frozen=True)
 class CheckContext:
+    """The config and the options, and what the checks ask of them."""
+
     config: TrainingConfig | None
     settings: Settings
-    executor: Executor = field(default_factory=Executor)
 
     @property
     def thresholds(self) -> Thresholds:
@@ -65,7 +102,7 @@ class CheckContext:
         return not self.config or LoadedKeys(self.config, generation).loads(level, key)
 
     @cached_property
-    def probe(self) -> MeasureSettings:
+    def measuring(self) -> MeasureSettings:
         config, limits = self.config, self.thresholds
         tiling = (config and config.tiling) or Tiling()
         if (math.prod(tiling.xy) if tiling.xy else 2 ** min(tiling.pc or 0, 64)) > MAX_SUBTILES:
@@ -95,7 +132,7 @@ class CheckContext:
         return stated or (max(self.label_map) if self.label_map else None)
 
     def train_ids(self, classes: dict[int, int]) -> dict[int, int]:
-        """Counts by LAS code as counts by training id. Void and unmapped points are left out."""
+        """Turn counts by class code into counts by training id. Void and unmapped points are left out."""
         counts: dict[int, int] = {}
         for code, label in enumerate(self.label_map or ()):
             if code in classes and 0 <= label < (self.num_classes or 0):
@@ -113,18 +150,18 @@ class CheckContext:
         return found
 
     @cached_property
-    def stretches_contrast(self) -> frozenset[str]:
+    def autocontrast_stages(self) -> set[str]:
         """The stages whose chain may run `NAGColorAutoContrast` on the colour keys."""
-        return frozenset(
+        return {
             stage
-            for stage, chain in (self.config.chains if self.config else {}).items()
-            for step in self.bound(step for step in chain if step.name == "NAGColorAutoContrast")
-            if positive(step.params.get("p")) and step.params.get("x_idx") is None
-        )
+            for stage in STAGES
+            for transform in self._transforms(stage)
+            if isinstance(transform, NAGColorAutoContrast) and transform.stretches_keys
+        }
 
     @cached_property
     def generation(self) -> int:
-        """The SPT generation that the config fits best. Where there are clouds, their layout knows better."""
+        """The SPT generation that the config fits best. Where there are clouds, prefer that of their layout."""
         return min((3, 2), key=lambda generation: len(list(self.misfits(generation))))
 
     def misfits(self, generation: int) -> Iterator[tuple[str, Step, str]]:
@@ -143,51 +180,29 @@ class CheckContext:
                 except UnknownTransformError as error:
                     yield key, step, str(error)
 
-    def bound(self, steps: Iterable[Step]) -> Iterator[Transform]:
-        """Steps with their defaults, as far as they are known. `unknown-transform` reports the rest."""
-        return (bind_loosely(step, self.generation) for step in steps)
-
     def step(self, name: str) -> dict[str, Any]:
-        """The parameters of a step of `pre_transform`. Empty when there is no such step."""
+        """The parameters, with defaults, of the first step of this name in `pre_transform`. Empty when it has none."""
         return self._preprocessing.get(name, {})
 
     @cached_property
     def _preprocessing(self) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = {}
-        written = self.config.pre_transform if self.config else ()
-        for step, bound in zip(written, self.bound(written), strict=True):
-            params = found.setdefault(step.name, {**bound.params, **step.params})
-            # Up to 2.0, `z_threshold` is called `threshold`.
-            if step.name == "GroundElevation" and "threshold" in params and "z_threshold" not in step.params:
-                params["z_threshold"] = params["threshold"]
-        return found
+        steps = self.config.pre_transform if self.config else ()
+        return {step.name: {**bind_loosely(step, self.generation).params, **step.params} for step in reversed(steps)}
+
+    def _transforms(self, stage: str) -> list[Transform]:
+        """A stage's on-device chain, with defaults as far as they are known. `unknown-transform` reports the rest."""
+        steps = self.config.chains.get(stage, ()) if self.config else ()
+        return [bind_loosely(step, self.generation) for step in steps]
 
     def _crop(self) -> CropShape | None:
-        chain = self.config.chains.get("train", ()) if self.config else ()
-        for step in self.bound(step for step in chain if step.name == "SampleRadiusSubgraphs"):
-            radius = positive(step.params.get("r"))
-            if radius and positive(step.params.get("k")) and step.params.get("i_level") is not None:
-                return CropShape(radius, bool(step.params.get("cylindrical")))
+        for step in self._transforms("train"):
+            radius = positive(step["r"])
+            if step.name == "SampleRadiusSubgraphs" and radius and positive(step["k"]) and step["i_level"] is not None:
+                return CropShape(radius, bool(step["cylindrical"]))
         return None
 
     def _ground(self) -> GroundFilter | None:
-        params = self.step("GroundElevation")
-        skipped = self.generation == 3 and not positive(params.get("scale"))
-        if not params or skipped or params.get("model", "ransac") != "ransac":
-            return None
-        threshold = params.get("z_threshold")
-        if not isinstance(threshold, int | float) or math.isnan(threshold):
-            threshold = math.inf
-        return GroundFilter(max(0.0, threshold), positive(params.get("xy_grid")))
-
-
-def positive(value: Any) -> float | None:
-    """The value, or the first of a list that has one for each level, when it is a usable number above 0."""
-    if isinstance(value, list | tuple) and value:
-        value = value[0]
-    return float(value) if isinstance(value, int | float) and 1e-12 < value < 1e12 else None
-
-
-def needs(what: Callable[[CheckContext], Any], otherwise: str) -> Callable[[CheckContext], str]:
-    """A check's `skip`: it runs when `what` finds something in the settings."""
-    return lambda context: "" if what(context) else otherwise if context.config else NEEDS_CONFIG
+        for step in self.config.pre_transform if self.config else ():
+            if isinstance(transform := bind_loosely(step, self.generation), GroundElevation):
+                return transform.ransac_filter(step.params)
+        return None

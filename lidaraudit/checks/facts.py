@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
-from lidaraudit.formats.crs import Crs
+from lidaraudit.errors import UnreadableError
+from lidaraudit.formats.tiles import Crs
 from lidaraudit.results.findings import Fault
 from lidaraudit.results.replay import Point
 from lidaraudit.results.scan import Footprint
@@ -16,13 +17,8 @@ ALL_CELLS = 2 ** (COVER * COVER) - 1
 
 
 @dataclass(frozen=True)
-class Unreadable:
-    cause: str
-
-
-@dataclass(frozen=True)
 class Cover:
-    """The ground that a file has points on."""
+    """The ground that a file has points on, as a coarse grid over its bounding box."""
 
     footprint: Footprint
     cells: int = ALL_CELLS
@@ -38,26 +34,32 @@ class Cover:
         return (x1 - x0) * (y1 - y0) * self.cells.bit_count() / COVER**2
 
     def holds(self, x: float, y: float) -> bool:
-        """Whether it has points round a place that is inside its footprint."""
+        """Whether it has points in the cell of a place. The place must be inside its footprint."""
         x0, y0, x1, y1 = self.footprint
         return bool(self.cells >> int((x - x0) / (x1 - x0) * COVER) * COVER + int((y - y0) / (y1 - y0) * COVER) & 1)
 
 
 @dataclass(frozen=True)
 class Island:
+    """A group of points that lies far from the rest, and its most central point."""
+
     size: int
     place: Point
 
 
 @dataclass(frozen=True)
 class Islands:
+    """How many islands there are, how many points they have in all, and the largest few."""
+
     groups: int
     size: int
     largest: tuple[Island, ...]
 
 
 @dataclass(frozen=True)
-class GroundFit:
+class FailedFit:
+    """A ground fit that has too few candidates."""
+
     candidates: int
     lowest: Point
 
@@ -70,33 +72,34 @@ class SubTile:
     """SPT's suffix for it, such as "TILE_1-2_OF_3-3". Empty for a whole tile."""
     points: int
     area: float = 0.0
-    """Of the columns that hold points. Zero when its shape was not measured."""
+    """The area of the grid columns that hold points. Zero when its shape was not measured."""
     local_density: float = 0.0
-    """The density round its median point."""
+    """The density at its median point."""
     islands: Islands | None = None
-    failed_fit: GroundFit | None = None
-    relief: float = 0.0
-    relief_place: Point | None = None
+    failed_fit: FailedFit | None = None
+    relief: tuple[float, Point] | None = None
+    """How far the terrain rises and falls about its best plane, and a place that is far from that plane."""
 
 
 @dataclass(frozen=True)
 class TileFacts:
+    """What is measured in a raw tile. `TileReader` explains the fields that it has too."""
+
     points: int
     crs: Crs
-    point_format: int
+    format_name: str
     header_faults: tuple[str, ...]
     dimensions: frozenset[str]
-    """Which of "intensity" and "rgb" the file has."""
     classes: dict[int, int] = field(default_factory=dict)
-    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The least and greatest value of each of those dimensions that was decoded."""
+    greatest: dict[str, int] = field(default_factory=dict)
+    """The greatest value of each dimension that the config uses."""
     constant: frozenset[str] = frozenset()
     saturated: int = 0
-    needs_laszip: bool = False
+    decoder_fault: str = ""
     duplicates: int | None = None
     """None when there are plainly too few to matter."""
     cover: Cover | None = None
-    content: tuple[float, ...] = ()
+    fingerprint: tuple[float, ...] = ()
     """Equal for two files with the same points, in any order or encoding."""
     looks_like_degrees: bool = False
     parts: tuple[SubTile, ...] = ()
@@ -112,6 +115,8 @@ class TileFacts:
 
 @dataclass(frozen=True)
 class CloudFacts:
+    """What is measured in a preprocessed cloud."""
+
     key_layout: KeyLayout
     nodes: dict[int, int]
     edges: dict[int, int | None]
@@ -121,8 +126,8 @@ class CloudFacts:
     non_finite: tuple[Fault, ...]
     label_widths: dict[int, int]
     classes: dict[int, int]
-    content: tuple[float, ...]
-    rejections: tuple[Fault, ...] = ()
+    fingerprint: tuple[float, ...]
+    loader_faults: tuple[Fault, ...] = ()
     """What SPT's loader raises on. A fault of the whole file has no key."""
     needs_newer_torch: tuple[Fault, ...] = ()
     constant_colours: tuple[Fault, ...] = ()
@@ -136,7 +141,7 @@ class CloudFacts:
 
     @property
     def void(self) -> int:
-        """The last column of the labels that `classes` counts."""
+        """The id of void in `classes`, which is the last column of the labels."""
         return self.label_widths[max(self.label_widths)] - 1
 
     @property
@@ -144,4 +149,4 @@ class CloudFacts:
         return int(self.key_layout.layout[0])
 
 
-Facts = TileFacts | CloudFacts | Unreadable
+Facts = TileFacts | CloudFacts | UnreadableError

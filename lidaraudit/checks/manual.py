@@ -1,4 +1,4 @@
-"""docs/checks.md, made from the registry: `python -m lidaraudit.checks.manual > docs/checks.md`."""
+"""Write docs/checks.md from the registry: `python -m lidaraudit.checks.manual > docs/checks.md`."""
 
 from dataclasses import fields
 

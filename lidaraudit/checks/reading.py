@@ -1,21 +1,37 @@
-"""Get the facts of every file, from the cache or from a worker."""
+"""Get the facts of every file, from the cache or from a worker that measures it."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+import hashlib
+import io
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lidaraudit.checks.cache import FactsCache
+from lidaraudit import __version__
+from lidaraudit.checks import facts
 from lidaraudit.checks.context import CheckContext, MeasureSettings
-from lidaraudit.checks.facts import Facts, Unreadable
-from lidaraudit.errors import UnreadableError, blaming_the_file
+from lidaraudit.checks.facts import CloudFacts, Facts, TileFacts
+from lidaraudit.errors import AuditError, UnreadableError, blaming_the_file
+from lidaraudit.formats.tiles import Unit, open_tile
+from lidaraudit.parallel.executor import Executor
 from lidaraudit.results.scan import Kind
-from lidaraudit.storage import Stamp, changed, stamp
+from lidaraudit.spt.dataset.files import DataFile
+from lidaraudit.storage import Stamp, cache_folder, changed, draft_beside, source_checksum, stamp
 
 PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that
+
+# The only classes that a cache entry may hold.
+_ALLOWED = {
+    (kind.__module__, kind.__name__): kind
+    for kind in (*vars(facts).values(), Unit)
+    if isinstance(kind, type) and is_dataclass(kind)
+}
 
 
 class CloudHook(NamedTuple):
@@ -29,12 +45,19 @@ class CloudHook(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadTask:
-    path: Path
+    """One file to measure."""
+
+    file: DataFile
     kind: Kind
+
+    def stamp(self) -> Stamp:
+        return self.file.source.stamp() if self.kind == "cloud" else stamp(self.file.path)
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The result of a `ReadTask`."""
+
     facts: Facts
     stamp: Stamp = ()
     extra: Any = None
@@ -42,54 +65,92 @@ class Reading:
     cached: bool = False
 
 
+class _FactsOnly(pickle.Unpickler):
+    """Unpickles facts and nothing else. CI restores caches from other branches, so an entry must not run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _ALLOWED[module, name]
+
+
+class FactsCache:
+    """Keeps the facts of files that were measured before. Each file has its own entry, so runs can share it."""
+
+    def __init__(self, settings: MeasureSettings) -> None:
+        source = source_checksum("checks", "formats", "spt")
+        self._folder = cache_folder() / "scan" / _digest(f"{__version__} {source} {settings}".encode())
+
+    def load(self, path: Path, now: Stamp) -> TileFacts | CloudFacts | None:
+        """None when the entry is absent, out of date or damaged."""
+        with suppress(Exception):
+            then, found = _FactsOnly(io.BytesIO(zlib.decompress(self._entry(path).read_bytes()))).load()
+            if then == now and isinstance(found, TileFacts | CloudFacts):
+                return found
+        return None
+
+    def save(self, path: Path, then: Stamp, found: Facts) -> None:
+        """A cache that cannot be written only makes the next scan slower."""
+        entry = self._entry(path)
+        with suppress(AuditError, OSError), draft_beside(entry) as draft:
+            draft.write_bytes(zlib.compress(pickle.dumps((then, found), protocol=5)))  # zlib adds a checksum
+            draft.replace(entry)
+
+    def _entry(self, path: Path) -> Path:
+        return self._folder / _digest(os.fsencode(path.absolute()))
+
+
 def read_all(
-    tasks: Sequence[ReadTask], context: CheckContext, also: CloudHook | None
+    tasks: Iterable[ReadTask], context: CheckContext, executor: Executor, hook: CloudHook | None
 ) -> Generator[tuple[ReadTask, Reading], None, None]:
-    """In any order. A failure is never cached, as it may be the machine's and not the file's."""
-    cache = FactsCache(context.probe) if context.settings.cache else None
+    """In any order. A failure is never cached, since the machine may be at fault and not the file."""
+    cache = FactsCache(context.measuring) if context.settings.cache else None
     sizes = {}
     for task in tasks:
-        now = stamp(task.path)
-        if cache and not (also and task.kind == "cloud") and (facts := cache.load(task.path, now)):
-            yield task, Reading(facts, cached=True)
+        now = task.stamp()
+        if cache and not (hook and task.kind == "cloud") and (cached := cache.load(task.file.path, now)):
+            yield task, Reading(cached, cached=True)
         else:
             sizes[task] = now[0] if now else 0
-    results = context.executor.map_files(
-        partial(read, context.probe, also.function if also else None),
+    results = executor.map_files(
+        partial(read, context.measuring, hook.function if hook else None),
         sorted(sizes, key=lambda task: -sizes[task]),  # so that no worker is left with a large file at the end
-        lambda task: task.path,
+        lambda task: task.file.path,
         timeout=lambda task: PATIENCE + sizes[task] / SLOWEST_READ,
     )
     with closing(results):
         for task, result in results:
             if isinstance(result, UnreadableError):
-                result = Reading(Unreadable(str(result)), extra=result)
-            elif cache and not isinstance(result.facts, Unreadable):
-                cache.save(task.path, result.stamp, result.facts)
+                result = Reading(result, extra=result)
+            elif cache:
+                cache.save(task.file.path, result.stamp, result.facts)
             yield task, result
 
 
-def read(probe: MeasureSettings, hook: Callable[[Any], Any] | None, task: ReadTask) -> Reading:
+def read(settings: MeasureSettings, hook: Callable[[Any], Any] | None, task: ReadTask) -> Reading:
     """Runs in a worker, which imports only the libraries that its kind of file needs."""
-    before, extra = stamp(task.path), None
-    facts: Facts
+    before, extra = task.stamp(), None
+    found: Facts
     if task.kind == "tile":
-        from lidaraudit.checks.measure_tile import measure_tile
+        from lidaraudit.checks.measure.tile import measure_tile
 
-        with blaming_the_file():
-            facts = measure_tile(task.path, probe)
+        opening = open_tile(task.file.path)  # this imports the reader, and a failure there is not the file's fault
+        with blaming_the_file(), opening as tile:
+            found = measure_tile(tile, settings)
     else:
-        from lidaraudit.checks.measure_cloud import measure_cloud
-        from lidaraudit.formats.hdf5 import read_cloud
+        from lidaraudit.checks.measure.cloud import measure_cloud
+        from lidaraudit.formats.cloud import every_key
 
         with blaming_the_file():
-            cloud = read_cloud(task.path)
-            facts = measure_cloud(cloud, probe)
+            cloud = task.file.source.read(every_key)
+            found = measure_cloud(cloud, settings)
         try:
             with blaming_the_file():
                 extra = hook(cloud) if hook else None
         except UnreadableError as error:
             extra = error
-    if changed(stamp(task.path), before):
+    if changed(task.stamp(), before):
         raise UnreadableError("it changed while it was being read")
-    return Reading(facts, before, extra)
+    return Reading(found, before, extra)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

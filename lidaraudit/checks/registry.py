@@ -1,31 +1,39 @@
-"""The list of checks. Each is one decorated function, whose docstring is its documentation."""
+"""The list of checks. Each is one decorated function, whose docstring is its documentation.
+
+Every module directly in this package is imported, so a new check needs no entry anywhere else. None of those modules
+may import numpy as it loads: a scan that only reads its cache would wait for it.
+"""
 
 import importlib
 import inspect
-from collections.abc import Callable, Collection, Iterable
+import pkgutil
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-from lidaraudit.checks.context import CheckContext
+from lidaraudit.checks.context import CheckContext, ScannedDataset
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.settings.values import Severity
 from lidaraudit.wording import did_you_mean
 
 Scope = Literal["file", "tile", "cloud", "dataset"]
+Need = Literal["tiles", "clouds", "every file", "config"]
 SCOPE_TITLES: dict[Scope, str] = {
     "file": "Any file",
     "tile": "Raw tiles",
     "cloud": "Preprocessed clouds",
     "dataset": "The dataset and the config",
 }
-_MODULES = ("files", "tiles", "terrain", "values", "clouds", "keys", "collate", "overlap", "dataset")
+_NO_CONFIG = "it needs --config"
+_CHECKS: dict[str, "Check"] = {}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What a check yields. The runner adds the check's name, and whatever is left out here."""
+    """What a check yields. It becomes a `Finding`, whose empty fields are filled in from the check and the file."""
 
     message: str
     place: str = ""
@@ -34,34 +42,66 @@ class Problem:
     path: Path | None = None
 
 
+CheckFunction = Callable[..., Iterable[Problem | Unknown]]
+SkipRule = Callable[[CheckContext], str]
+"""Gives the reason why a check cannot run with these settings, or an empty string."""
+
+
 @dataclass(frozen=True)
 class Check:
-    name: str
+    """One check of the scan. `check` takes most of these fields as its arguments."""
+
+    function: CheckFunction
+    """It is given a `Scanned` file or the `ScannedDataset`, and the `CheckContext`."""
+    scope: Scope
     severity: Severity
     """The worst that it gives. Its documentation says when it gives less."""
-    scope: Scope
-    documentation: str
-    """Markdown paragraphs, of which the first is one line."""
     advice: str
-    function: Callable[..., Iterable[Problem | Unknown]]
     together: bool
-    """Whether `function` judges the whole `ScannedDataset` at once, rather than one `Scanned` file."""
-    skip: Callable[[CheckContext], str]
-    """Given the scan's settings, why it cannot run, or an empty string."""
+    """It is given the `ScannedDataset`, although its scope is not "dataset"."""
     essential: bool
-    """Whether every command that judges a run makes this check, on every cloud of that run."""
+    """Every command that judges a run makes this check, on every cloud of that run."""
+    needs: Collection[Need]
+    """It is skipped without these. One that goes by totals or by the majority needs "every file" to have been read."""
+    skip: SkipRule | None
+
+    @cached_property
+    def name(self) -> str:
+        return self.function.__name__.replace("_", "-")
+
+    @property
+    def documentation(self) -> str:
+        """Markdown paragraphs, of which the first is one line."""
+        return inspect.getdoc(self.function) or ""
 
     @property
     def summary(self) -> str:
         return self.documentation.partition("\n")[0]
 
-    def finding(self, problem: Problem, path: Path) -> Finding:
+    def why_skipped(self, scanned: ScannedDataset, context: CheckContext) -> str:
+        """An empty string when it can run."""
+        if not scanned.dataset.tiles and (self.scope == "tile" or "tiles" in self.needs):
+            return "there are no raw tiles"
+        if not scanned.dataset.clouds and (self.scope == "cloud" or "clouds" in self.needs):
+            return "there are no clouds"
+        if scanned.interrupted and "every file" in self.needs:
+            return "the scan was interrupted"
+        if not context.config and "config" in self.needs:
+            return _NO_CONFIG
+        return self.skip(context) if self.skip else ""
+
+    def run(self, scanned: ScannedDataset, context: CheckContext) -> Iterator[Finding | Unknown]:
+        subjects: list[tuple[object, Path]] = [(scanned, scanned.dataset.root or Path())]
+        if not self.together and self.scope != "dataset":
+            files = {"file": scanned.files, "tile": scanned.tiles, "cloud": scanned.clouds}[self.scope]
+            subjects = [(file, file.path) for file in files if not file.linked]
+        for subject, path in subjects:
+            for each in self.function(subject, context):
+                yield each if isinstance(each, Unknown) else self._finding(each, path)
+
+    def _finding(self, problem: Problem, path: Path) -> Finding:
         severity, advice = problem.severity or self.severity, problem.advice or self.advice
         return Finding(self.name, severity, problem.path or path, problem.message, problem.place, advice)
-
-
-_CHECKS: dict[str, Check] = {}
-Function = TypeVar("Function", bound=Callable[..., Iterable[Problem | Unknown]])
 
 
 def check(
@@ -71,24 +111,31 @@ def check(
     advice: str,
     together: bool = False,
     essential: bool = False,
-    skip: Callable[[CheckContext], str] = lambda context: "",
-) -> Callable[[Function], Function]:
-    """Register a check under its function's name, with hyphens for underscores."""
+    needs: Collection[Need] = (),
+    skip: SkipRule | None = None,
+) -> Callable[[CheckFunction], CheckFunction]:
+    """Register a check under its function's name, with hyphens for underscores. `Check` explains the arguments."""
 
-    def register(function: Function) -> Function:
-        name = function.__name__.replace("_", "-")
-        text, whole = inspect.getdoc(function) or "", together or scope == "dataset"
-        _CHECKS[name] = Check(name, severity, scope, text, advice, function, whole, skip, essential)
+    def register(function: CheckFunction) -> CheckFunction:
+        _CHECKS[function.__name__] = Check(function, scope, severity, advice, together, essential, needs, skip)
         return function
 
     return register
 
 
+def unless(found: Callable[[CheckContext], object], reason: str) -> SkipRule:
+    """Skip a check unless `found` gives something true. With no config at all, that is given as the reason."""
+    return lambda context: "" if found(context) else reason if context.config else _NO_CONFIG
+
+
+@cache
 def all_checks() -> tuple[Check, ...]:
-    """Every check, by scope and then as written."""
-    modules = [importlib.import_module(f"lidaraudit.checks.{name}").__name__ for name in _MODULES]
+    """Every check in the order that they run: by scope, then by the name of its module, and then as written."""
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if not module.ispkg:
+            importlib.import_module(f"{__package__}.{module.name}")
     scopes = list(SCOPE_TITLES)
-    return tuple(sorted(_CHECKS.values(), key=lambda c: (scopes.index(c.scope), modules.index(c.function.__module__))))
+    return tuple(sorted(_CHECKS.values(), key=lambda check: (scopes.index(check.scope), check.function.__module__)))
 
 
 def find_check(name: str) -> Check:

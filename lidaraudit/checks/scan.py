@@ -1,27 +1,26 @@
-"""Scan a dataset: measure each file, then run the checks on what was measured."""
+"""Scan a dataset: measure each file, run the checks on what was measured, and summarise the files."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from os.path import realpath
 from pathlib import Path
+from statistics import median
 
-from lidaraudit.checks.context import CheckContext
-from lidaraudit.checks.facts import CloudFacts, Facts, TileFacts
+from lidaraudit.checks.context import USUAL_VOXEL, CheckContext, Scanned, ScannedDataset
+from lidaraudit.checks.facts import Facts, TileFacts
 from lidaraudit.checks.reading import CloudHook, ReadTask, read_all
-from lidaraudit.checks.registry import Check, choose_checks, find_check
-from lidaraudit.checks.summary import left_out, summarise_file, summarise_splits
-from lidaraudit.checks.survey import Scanned, ScannedDataset
+from lidaraudit.checks.registry import choose_checks, find_check
+from lidaraudit.errors import UnreadableError
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.findings import Finding, Unknown
-from lidaraudit.results.scan import Kind, ScanResult, Skipped
-from lidaraudit.settings.options import Settings
+from lidaraudit.results.scan import FileSummary, Kind, ScanResult, Skipped, SplitSummary
+from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import DataFile, Dataset
-
-_NEED_EVERY_FILE = ("class-balance", "collate-mismatch", "mixed-crs")  # they go by totals or by the majority
+from lidaraudit.spt.dataset.files import SPLITS, DataFile, Dataset
+from lidaraudit.wording import counted
 
 
 def scan_dataset(
@@ -33,7 +32,7 @@ def scan_dataset(
     executor: Executor | None = None,
 ) -> ScanResult:
     """Ctrl-C ends the reading, and gives what was found in the files that were done."""
-    start, context = time.perf_counter(), CheckContext(config, settings, executor or Executor(settings.workers))
+    start, context = time.perf_counter(), CheckContext(config, settings)
     checks = choose_checks(settings.select, settings.ignore)
     planned = list(_plan(dataset))
     paths = defaultdict(list)
@@ -44,62 +43,42 @@ def scan_dataset(
     cached, interrupted = 0, False
     try:
         progress("Scanning", 0, len(paths))
-        with closing(read_all(list(paths), context, also)) as readings:
+        with closing(read_all(paths, context, executor or Executor(settings.workers), also)) as readings:
             for task, reading in readings:
                 facts[task] = reading.facts
                 cached += reading.cached
-                for path in paths[task] if also and task.kind == "cloud" else ():
-                    also.sink(path, reading.extra)  # type: ignore[union-attr]
+                if also and task.kind == "cloud":
+                    for path in paths[task]:
+                        also.sink(path, reading.extra)
                 progress("Scanning", len(facts), len(paths))
     except KeyboardInterrupt:
         interrupted = True
 
     done = [(file, task) for file, task in planned if task in facts]
-    first = {task: file for file, task in reversed(done)}
-    measured = [Scanned(file.path, file.split, file.id, facts[task], file is not first[task]) for file, task in done]
-    scanned = ScannedDataset(
-        dataset,
-        tiles=[file for file in measured if isinstance(file.facts, TileFacts)],  # type: ignore[misc]
-        clouds=[file for file in measured if isinstance(file.facts, CloudFacts)],  # type: ignore[misc]
-        findings=[],
-    )
-    reasons = {check.name: _why_not(check, dataset, context, interrupted) for check in checks}
+    measured = [Scanned(file.path, file.split, file.id, facts[task], file is not task.file) for file, task in done]
+    scanned = ScannedDataset(dataset, measured, interrupted)
+    reasons = {check.name: check.why_skipped(scanned, context) for check in checks}
     unknowns: list[Unknown] = []
     for check in checks:
-        found = [] if reasons[check.name] else list(_run(check, measured, scanned, context))
+        found = [] if reasons[check.name] else list(check.run(scanned, context))
         scanned.findings.extend(each for each in found if isinstance(each, Finding))
         unknowns += [each for each in found if isinstance(each, Unknown)]
     findings = [*scanned.findings, *(f for f in dataset.findings if f.check in reasons)]
 
-    notes = [*dataset.not_checked, *left_out(scanned, context, {name for name, why in reasons.items() if not why})]
-    if "unreadable-file" not in reasons:
-        lost = [f for f in _run(find_check("unreadable-file"), measured, scanned, context) if isinstance(f, Finding)]
-        notes += [f"{finding.path} was not checked. {finding.message}" for finding in (*lost, *dataset.findings)]
-    files = [summarise_file(file, task.kind) for file, (_, task) in zip(measured, done, strict=True)]
+    ran = {name for name, reason in reasons.items() if not reason}
+    files = [_summarise_file(file, task.kind, facts[task]) for file, task in done]
     return ScanResult(
         findings=tuple(sorted(findings, key=lambda finding: (finding.severity, finding.check, str(finding.path)))),
         files=tuple(files),
-        splits=tuple(summarise_splits(files)),
+        splits=tuple(_summarise_splits(files)),
         skipped=tuple(Skipped(name, reason) for name, reason in reasons.items() if reason),
-        not_checked=tuple(notes),
+        not_checked=(*dataset.not_checked, *_left_out(scanned, context, ran)),
         files_planned=len(planned),
         cached=cached,
         stopped="interrupted" if interrupted else "",
         seconds=time.perf_counter() - start,
         unknowns=tuple(dict.fromkeys(unknowns)),
     )
-
-
-def _run(
-    check: Check, measured: Sequence[Scanned[Facts]], scanned: ScannedDataset, context: CheckContext
-) -> Iterator[Finding | Unknown]:
-    subjects: list[tuple[object, Path]] = [(scanned, scanned.dataset.root or Path())]
-    if not check.together:
-        files = {"file": measured, "tile": scanned.tiles, "cloud": scanned.clouds}[check.scope]
-        subjects = [(file, file.path) for file in files if not file.linked]
-    for subject, path in subjects:
-        for each in check.function(subject, context):
-            yield each if isinstance(each, Unknown) else check.finding(each, path)
 
 
 def _plan(dataset: Dataset) -> Iterator[tuple[DataFile, ReadTask]]:
@@ -111,14 +90,69 @@ def _plan(dataset: Dataset) -> Iterator[tuple[DataFile, ReadTask]]:
         for file in files:
             folder = file.path.parent
             folders[folder] = folders.get(folder) or realpath(folder)
-            yield file, tasks.setdefault((folders[folder], file.path.name), ReadTask(file.path, kind))
+            yield file, tasks.setdefault((folders[folder], file.path.name), ReadTask(file, kind))
 
 
-def _why_not(check: Check, dataset: Dataset, context: CheckContext, interrupted: bool) -> str:
-    if not dataset.tiles and (check.scope == "tile" or check.name in ("mixed-crs", "stale-cloud")):
-        return "there are no raw tiles"
-    if not dataset.clouds and (check.scope == "cloud" or check.name in ("collate-mismatch", "stale-cloud")):
-        return "there are no clouds"
-    if interrupted and check.name in _NEED_EVERY_FILE:
-        return "the scan was interrupted"
-    return check.skip(context)
+def _summarise_file(file: DataFile, kind: Kind, facts: Facts) -> FileSummary:
+    if isinstance(facts, UnreadableError):
+        return FileSummary(file.path, file.split, kind)
+    shared = facts.cover.footprint if facts.cover else None, facts.density, facts.classes
+    if isinstance(facts, TileFacts):
+        units = facts.crs.horizontal.name if facts.crs.horizontal else None
+        return FileSummary(file.path, file.split, kind, facts.points, *shared, units=units, crs=facts.crs.name)
+    points = facts.nodes[min(facts.nodes)]
+    return FileSummary(file.path, file.split, kind, points, *shared, facts.nodes, layout=facts.key_layout.layout)
+
+
+def _summarise_splits(files: Sequence[FileSummary]) -> Iterator[SplitSummary]:
+    for kind, split in ((kind, split) for kind in ("tile", "cloud") for split in SPLITS):
+        if own := [file for file in files if (file.kind, file.split) == (kind, split)]:
+            classes: Counter[int] = Counter()
+            nodes: Counter[int] = Counter()
+            for file in own:
+                classes.update(file.classes)
+                nodes.update(file.nodes)
+            densities = [file.density for file in own if file.density]
+            yield SplitSummary(
+                split=split,
+                kind=own[0].kind,
+                files=len(own),
+                unreadable=sum(file.points is None for file in own),
+                points=sum(file.points or 0 for file in own),
+                density=median(densities) if densities else None,
+                classes=dict(sorted(classes.items())),
+                nodes=dict(sorted(nodes.items())),
+            )
+
+
+def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> Iterator[str]:
+    """Sentences on what the checks that ran had to assume, or could not look at."""
+    config = context.config
+    if not config and ran & {"isolated-island", "isolated-superpoints"}:
+        yield f"With no config, islands were sought for a crop radius of {USUAL_RADIUS:g} m."
+    if not config and "coarse-positions" in ran:
+        yield f"With no config, coarse-positions took the voxel size to be {USUAL_VOXEL:g} m."
+    if "value-range" in ran and not (config and config.max_intensity):
+        yield "value-range did not check intensity, which needs max_intensity in the config."
+    if "mostly-void" in ran and not (config and config.num_classes):
+        yield f"With no num_classes, the label map's highest id, {context.num_classes}, was taken to be void."
+    if "ground-fit" in ran and context.step("GroundElevation").get("verticality_threshold"):
+        yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."
+
+    unmeasured = defaultdict(list)
+    for file in scanned.files:
+        if not isinstance(file.facts, UnreadableError) and file.facts.unmeasured and not file.linked:
+            unmeasured[file.facts.unmeasured].append(file.path)
+    for reason, paths in unmeasured.items():
+        yield f"The shape of {counted(len(paths), 'file')}, such as {paths[0]}, was not checked: {reason}."
+    if flat := [cloud.path for cloud in scanned.clouds if max(cloud.facts.nodes) == 0 and not cloud.linked]:
+        yield (
+            f"There is no hierarchy to check or replay in {counted(len(flat), 'cloud')} of one level, such as "
+            f"{flat[0]}. EZ-SP's partition stage writes those."
+        )
+    splits = {cloud.split for cloud in scanned.clouds if not cloud.linked}
+    if "split-overlap" in ran and len(splits) > 1 and (lost := sum(not cloud.facts.cover for cloud in scanned.clouds)):
+        yield f"split-overlap sought only copies of {counted(lost, 'cloud')} with no pos_offset."
+    if "unreadable-file" not in ran:
+        unread = [each for each in find_check("unreadable-file").run(scanned, context) if isinstance(each, Finding)]
+        yield from (f"{each.path} was not checked. {each.message}" for each in (*unread, *scanned.dataset.findings))

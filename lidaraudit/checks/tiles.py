@@ -1,17 +1,50 @@
-"""Checks of a raw tile's header, size and units."""
+"""Checks of a raw tile's file, header, size, units and shape.
+
+The checks of its shape look at every sub-tile on its own, as SPT does.
+"""
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from lidaraudit.checks.context import CheckContext, needs
-from lidaraudit.checks.facts import FEWEST_POINTS, TileFacts
-from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.survey import ScannedDataset, ScannedTile
-from lidaraudit.checks.terrain import too_thin
+from lidaraudit.checks.context import CheckContext, CropShape, Scanned, ScannedDataset, ScannedTile
+from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, SubTile, TileFacts
+from lidaraudit.checks.registry import Problem, check, unless
+from lidaraudit.errors import UnreadableError
+from lidaraudit.results.replay import Point
+from lidaraudit.spt.transforms.preprocessing import positive
 from lidaraudit.wording import counted
 
-_DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few surveys in metres are so thin
+_DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few tiles in metres are so thin
 _FEWEST_FOR_SPACING = 1000
+
+_POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
+UNLESS_CROP = unless(lambda context: context.measuring.crop, "the training chain has no radius crop")
+_UNLESS_PLANE = unless(lambda context: context.measuring.ground, "the config fits no RANSAC ground plane")
+
+
+@check(
+    "file",
+    "error",
+    essential=True,
+    advice="Unless memory or permission is the cause, copy or export the tile again, or delete the cloud for SPT to "
+    "remake.",
+)
+def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Problem]:
+    """A file cannot be read to its end.
+
+    A tile is not LAS or LAZ, holds fewer points than its header claims, or fails to decode. A cloud is not HDF5, is
+    cut short or half written, or is in no known layout. So is a file that hangs or kills its reader, or that changes
+    while it is read. SPT would crash hours into preprocessing, or go on without the missing points.
+
+    Every field of every point is decoded, as `laspy.read` does in SPT's readers.
+
+    Sizes that a file claims are compared with the bytes that it has before anything is allocated. A tile may have up to
+    2,147,483,647 points, 100,000 VLRs and 256 MiB of them. A cloud may have up to 16 levels and 4,096 classes. A
+    reader is stopped after 60 s, and one more second for each megabyte of the file.
+    """
+    if isinstance(file.facts, UnreadableError):
+        yield Problem(f"The file cannot be read: {file.facts}.")
 
 
 @check("tile", "warning", advice="Write the header again, for example with `lasinfo -repair`.")
@@ -32,8 +65,8 @@ def old_compression(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
 
     laspy's usual decoder, lazrs, raises on it. A reader that asks for the `laszip` backend can read it.
     """
-    if tile.facts.needs_laszip:
-        yield Problem("The tile has LASzip's pointwise compression; lazrs reads only chunks.", "header")
+    if tile.facts.decoder_fault:
+        yield Problem(tile.facts.decoder_fault, "header")
 
 
 @check("tile", "error", advice="Take the tile out of the dataset's list, or merge it into a neighbour.")
@@ -50,7 +83,7 @@ def empty_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     "tile",
     "error",
     advice="Remove the far points that stretch the tile, or cut it with `lidaraudit retile` and turn tiling off.",
-    skip=needs(lambda context: context.probe.tiling.xy or context.probe.tiling.pc, "the config has no tiling"),
+    skip=unless(lambda context: context.measuring.tiling.xy or context.measuring.tiling.pc, "the config has no tiling"),
 )
 def empty_subtile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A cell of the configured `xy_tiling` or `pc_tiling` has fewer than 3 points.
@@ -59,7 +92,7 @@ def empty_subtile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
     grid, so one far point or an L-shaped tile leaves cells empty. As in SPT, a point exactly at the largest X or Y is
     in no cell. A tile may be cut into at most 10,000 pieces.
     """
-    parts, tiling = tile.facts.parts, context.probe.tiling
+    parts, tiling = tile.facts.parts, context.measuring.tiling
     if empty := [index for index, part in enumerate(parts) if part.points < FEWEST_POINTS]:
         place = parts[empty[0]].name
         if tiling.xy and tile.facts.cover:
@@ -115,18 +148,175 @@ def coordinate_units(tile: ScannedTile, context: CheckContext) -> Iterator[Probl
         yield Problem(f"{named} has the unit {crs.horizontal.name}; SPT needs metres.", "CRS", severity="warning")
     elif crs.vertical and crs.vertical.metres != 1:
         yield Problem(f"{named} has heights in {crs.vertical.name}; SPT needs metres.", "CRS", severity="warning")
-    elif not crs.horizontal and (guess := _guess(facts, context)):
+    elif not crs.horizontal and (guess := _guess_units(facts, context)):
         advice = "Check the units, and reproject the tile or record its CRS."
         yield Problem(f"There is no CRS, and {guess}; SPT needs metres.", advice=advice, severity="warning")
 
 
-def _guess(facts: TileFacts, context: CheckContext) -> str:
+@check(
+    "tile",
+    "warning",
+    advice="Delete these points if they are noise. `lidaraudit risk` gives the chance of a crash after preprocessing.",
+    skip=UNLESS_CROP,
+)
+def isolated_island(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+    """A small group of points lies farther than the crop radius from the rest.
+
+    These are birds, returns from a lake, or far strays. A crop that is centred on one holds a node or two and no edge,
+    which is the crash that comes after a hundred epochs. A group is small when it has at most `island_share` of the
+    points. Distances are in 3D, or in XY for SPT 3's `cylindrical` crops, which take in the ground below a bird.
+    Without a config, the radius is 50 m.
+    """
+    found = [part.islands for part in tile.facts.parts if part.islands]
+    if found and context.measuring.crop:
+        yield island_problem(found, context.measuring.crop, "point")
+
+
+@check(
+    "tile",
+    "error",
+    advice="Delete the noise below the ground, or merge a tile that is too small into a neighbour.",
+    skip=_UNLESS_PLANE,
+)
+def ground_fit(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+    """The RANSAC `GroundElevation` would have fewer than 3 ground candidates.
+
+    It raises `ValueError` on CPU and fits a wrong plane without a word on CUDA. One deep noise point is enough.
+    Candidates are the voxels within `threshold` (up to SPT 2.0) or `z_threshold` of the lowest, and only one for each
+    cell of `xy_grid` where that is set. Grids start at the tile's first point, as with SPT's own readers. Coordinates
+    in feet are taken as they are, as SPT takes them. In SPT 3, `scale <= 0` skips the fit; SPT 2 makes it anyway. A
+    config that fits both generations is taken as SPT 3's.
+    """
+    failed, ground = [(p, p.failed_fit) for p in tile.facts.parts if p.failed_fit], context.measuring.ground
+    if failed and ground:
+        part, fit = failed[0]
+        low = f" within {ground.threshold:g} m of the lowest point" if math.isfinite(ground.threshold) else ""
+        grid = f", at one for each {ground.grid:g} m cell" if ground.grid else ""
+        yield Problem(
+            f"The ground fit has {counted(fit.candidates, 'candidate')}{low}{grid}; it needs {FEWEST_POINTS}."
+            f"{_others(len(failed) - 1)}",
+            _place_in(part, fit.lowest),
+        )
+
+
+@check(
+    "tile",
+    "warning",
+    advice="Use smaller tiles, or GroundElevation's `knn` or `mlp` model (SPT 2.2 and later).",
+    skip=_UNLESS_PLANE,
+)
+def uneven_ground(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+    """The terrain is far from the single plane that the config assumes.
+
+    Elevation is measured from that plane, so hills are predicted as buildings. The terrain is taken as the lowest
+    point of each patch of 20 to 30 m, which is wider than most roofs. The check fires when its heights above the best
+    plane, less the highest and the lowest twentieth, span more than `ground_deviation` metres. An even slope is a
+    plane.
+    """
+    most = context.thresholds.ground_deviation
+    if uneven := [(p, *p.relief) for p in tile.facts.parts if p.relief and p.relief[0] > most and not p.failed_fit]:
+        part, metres, point = max(uneven, key=lambda entry: entry[1])
+        yield Problem(
+            f"The terrain rises and falls by {metres:.1f} m about its best plane; the limit is {most:g} m."
+            f"{_others(len(uneven) - 1)}",
+            _place_in(part, point),
+        )
+
+
+@check(
+    "tile",
+    "warning",
+    advice="Merge it into a neighbour, or raise knn_r and graph_gap. If it has no CRS, check that it is not in feet.",
+    skip=unless(
+        lambda context: context.step("KNN") or context.step("RadiusHorizontalGraph"),
+        "pre_transform has no neighbour search",
+    ),
+)
+def sparse_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+    """The points are too far apart for `knn_r` and `graph_gap`, or too few at that spacing.
+
+    Preprocessing stops with `torch.cat(): expected a non-empty list of Tensors` when no two superpoints of a level
+    are close enough for an edge. The check takes the density round the median point, and fires when:
+
+    - fewer than `knn` points lie within `knn_r`, or the spacing is wider than the first `graph_gap`;
+    - there are fewer than ten times `pcp_cutoff` points, so that a level has one node or very few;
+    - more than `sparse_share` of tiles of that size and density fail. With SPT's DALES settings, half fail at 2,600
+      points and 1 point per square metre, or 28,000 points and 0.3. This is an estimate, fitted to runs of SPT on
+      cuts of two aerial tiles with those settings.
+    """
+    found = [(p, why) for p in tile.facts.parts if p.area and (why := _too_thin(p, context) or _too_few(p, context))]
+    if found:
+        part, message = min(found, key=lambda entry: entry[0].local_density)
+        yield Problem(f"{message}{_others(len(found) - 1)}", _place_in(part))
+
+
+def island_problem(found: list[Islands], crop: CropShape, noun: str) -> Problem:
+    groups, size = sum(islands.groups for islands in found), sum(islands.size for islands in found)
+    largest = sorted((island for islands in found for island in islands.largest), key=lambda island: -island.size)
+    places = "; ".join(f"{island.size:,} {_at(island.place)}" for island in largest[:3])
+    return Problem(
+        f"{counted(size, noun)} in {counted(groups, 'group')} {'lies' if size == 1 else 'lie'} farther from the rest "
+        f"than the crop radius of {crop.radius:g} m: {places}{'; ...' if groups > 3 else '.'}",
+        _at(largest[0].place) if largest else "",
+    )
+
+
+def _guess_units(facts: TileFacts, context: CheckContext) -> str:
     if facts.looks_like_degrees:
         return "the whole tile is less than one unit across, which suggests degrees"
     densest = max(facts.parts, key=lambda part: part.local_density, default=None)
     # A tile that is too thin gets `sparse-tile`, which has the same evidence and mentions feet itself.
-    if not densest or facts.points < _FEWEST_FOR_SPACING or too_thin(densest, context):
+    if not densest or facts.points < _FEWEST_FOR_SPACING or _too_thin(densest, context):
         return ""
     if 0 < densest.local_density < _DENSITY_OF_FEET:
         return f"the points are {1 / math.sqrt(densest.local_density):.1f} units apart, which suggests feet"
     return ""
+
+
+def _too_thin(part: SubTile, context: CheckContext) -> str:
+    """A sentence, when the spacing is too wide whatever the size of the tile."""
+    knn, floors = context.step("KNN"), [(0.0, "")]
+    if (k := positive(knn.get("k"))) and (radius := positive(knn.get("r_max"))):
+        floors.append((k / math.pi / radius / radius, f"{k:g} neighbours within knn_r={radius:g}"))
+    if gap := positive(context.step("RadiusHorizontalGraph").get("gap")):
+        floors.append((1 / gap / gap, f"a spacing within graph_gap={gap:g}"))
+    floor, reason = max(floors)
+    if part.local_density >= floor:
+        return ""
+    return f"There are {part.local_density:.2g} points per square metre; it takes {floor:.2g} to have {reason}."
+
+
+def _too_few(part: SubTile, context: CheckContext) -> str:
+    cutoffs = _per_level(context.step("CutPursuitPartition").get("cutoff"))
+    gaps, share = _per_level(context.step("RadiusHorizontalGraph").get("gap")), context.thresholds.sparse_share
+    if not cutoffs or not gaps or not part.local_density or part.failed_fit:
+        return ""
+    # SPT compares the squared distance between two superpoints with a plain one, so only a few close pairs qualify.
+    # Their number is about Poisson, with a mean of 1 at this many points.
+    cutoff, reach = cutoffs[-1], gaps[-1] * part.local_density
+    one_pair = _POINTS_PER_PAIR * cutoff * (cutoff / reach) * (cutoff / reach)
+    needed = max(_CUTOFFS_PER_TILE * cutoff, -math.log(max(share, 1e-9)) * one_pair)
+    if part.points >= needed:
+        return ""
+    return (
+        f"There are {part.points:,} points at {part.local_density:.2g} per square metre; it takes about {needed:,.0f} "
+        f"for the top level to have an edge with pcp_cutoff={cutoff:g} and graph_gap={gaps[-1]:g}."
+    )
+
+
+def _per_level(value: Any) -> list[float]:
+    return [number for each in (value if isinstance(value, list | tuple) else [value]) if (number := positive(each))]
+
+
+def _at(point: Point) -> str:
+    return "at {:.2f}, {:.2f}, {:.2f}".format(*point)
+
+
+def _place_in(part: SubTile, point: Point | None = None) -> str:
+    """A place in a tile: the sub-tile, where there is one, and the coordinates."""
+    return " ".join(filter(None, (part.name, point and _at(point))))
+
+
+def _others(count: int) -> str:
+    """A sentence about the other sub-tiles that have the same fault."""
+    return f" The same holds for {counted(count, 'more sub-tile')}." if count else ""

@@ -1,21 +1,20 @@
-"""Checks of a raw tile's labels, features and repeated points. A tile that is as good as empty is left alone."""
+"""Checks of a raw tile's labels, features and repeated points. They leave a nearly empty tile to `empty-tile`."""
 
 from collections.abc import Iterator
 
-from lidaraudit.checks.context import CheckContext, needs
+from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS
-from lidaraudit.checks.registry import Problem, check
-from lidaraudit.checks.survey import ScannedDataset, ScannedTile
+from lidaraudit.checks.registry import Problem, check, unless
 from lidaraudit.wording import commonest, counted
 
 _DIMENSION_NAMES = {"rgb": "colour", "intensity": "intensity"}
 
 
-def _needs_label_map(context: CheckContext) -> str:
+def _unless_label_map(context: CheckContext) -> str:
     return "" if context.label_map else "it needs --label-map, or ID2TRAINID in the config"
 
 
-@check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_needs_label_map)
+@check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_unless_label_map)
 def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A class code lies beyond the label map.
 
@@ -29,7 +28,7 @@ def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem
         yield Problem(f"The tile has class {codes}, but the label map ends at {length - 1}.", "classification")
 
 
-@check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_needs_label_map)
+@check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_unless_label_map)
 def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `void_share` of a training or validation tile's points map to void.
 
@@ -49,7 +48,7 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     "tile",
     "error",
     advice="Export the tile with that dimension, or take the feature out of the config.",
-    skip=needs(lambda context: context.config, ""),
+    needs=["config"],
 )
 def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A tile lacks colour or intensity that the config's features are read from.
@@ -61,7 +60,7 @@ def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Prob
     for dimension, reason in context.stored_features.items() if facts.points >= FEWEST_POINTS else ():
         name = _DIMENSION_NAMES[dimension]
         if dimension not in facts.dimensions:
-            yield Problem(f"Point format {facts.point_format} has no {name}, but {reason}.", dimension)
+            yield Problem(f"{facts.format_name} has no {name}, but {reason}.", dimension)
         elif dimension in facts.constant:
             yield Problem(f"Every point has the same {name}, but {reason}.", dimension, severity="warning")
 
@@ -71,8 +70,8 @@ def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Prob
     "warning",
     together=True,
     advice="Scale all tiles to one range, in the files or in the dataset's reader.",
-    skip=needs(
-        lambda context: context.probe.colour or (context.config and context.config.max_intensity),
+    skip=unless(
+        lambda context: context.measuring.colour or (context.config and context.config.max_intensity),
         "the config has no max_intensity and uses no colour",
     ),
 )
@@ -88,17 +87,17 @@ def value_range(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
         share = tile.facts.saturated / tile.facts.points
         if share > context.thresholds.saturated_share and context.config:
             yield Problem(
-                f"Intensity reaches {tile.facts.ranges['intensity'][1]:,}, and {share:.1%} of the points are above "
-                f"{context.probe.intensity_limit:,.0f}; max_intensity is {context.config.max_intensity:,g}.",
+                f"Intensity reaches {tile.facts.greatest['intensity']:,}, and {share:.1%} of the points are above "
+                f"{context.measuring.intensity_limit:,.0f}; max_intensity is {context.config.max_intensity:,g}.",
                 "intensity",
                 path=tile.path,
             )
-    coloured = [tile for tile in tiles if "rgb" in tile.facts.ranges and "rgb" not in tile.facts.constant]
-    depths = [8 if tile.facts.ranges["rgb"][1] <= 255 else 16 for tile in coloured]
+    coloured = [tile for tile in tiles if "rgb" in tile.facts.greatest and "rgb" not in tile.facts.constant]
+    depths = [8 if tile.facts.greatest["rgb"] <= 255 else 16 for tile in coloured]
     usual, count = commonest(depths) if depths else (0, 0)
     for tile, depth in zip(coloured, depths, strict=True):
         if depth != usual:
-            seen = f"Colour is {depth}-bit, up to {tile.facts.ranges['rgb'][1]:,}"
+            seen = f"Colour is {depth}-bit, up to {tile.facts.greatest['rgb']:,}"
             yield Problem(f"{seen}, but it is {usual}-bit in {counted(count, 'other tile')}.", "rgb", path=tile.path)
 
 

@@ -1,1 +1,1 @@
-"""The files that users bring: LAS tiles and HDF5 clouds."""
+"""Read and write the files that users bring: raw tiles and HDF5 clouds."""

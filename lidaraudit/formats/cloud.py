@@ -12,10 +12,9 @@ import numpy as np
 from lidaraudit.results.findings import Fault
 
 Generation = Literal[2, 3]
-
-
 KeyFilter = Callable[[int, str], bool]
 """Whether to load a key, given its level and name."""
+RaggedT = TypeVar("RaggedT", bound="Ragged")
 
 
 class Layout(str, Enum):
@@ -28,18 +27,6 @@ class Layout(str, Enum):
     @property
     def generation(self) -> Generation:
         return 3 if self is Layout.SPT_3 else 2
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The concatenation of `range(start, start + count)` for each pair."""
-    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-
-
-def pointers_for(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-
-
-RaggedT = TypeVar("RaggedT", bound="Ragged")
 
 
 @dataclass(frozen=True)
@@ -96,6 +83,8 @@ Level = dict[str, np.ndarray | Ragged]
 
 @dataclass(frozen=True)
 class Cloud:
+    """A hierarchy of levels, each with its keys. SPT calls it a `NAG`."""
+
     layout: Layout
     levels: dict[int, Level]
     """By level number, in order. SPT 3 may start above 0, and EZ-SP's partition stage has level 0 alone."""
@@ -104,7 +93,11 @@ class Cloud:
     stored: dict[int, frozenset[str]]
     """The keys that the file has at each level, loaded or not."""
     storage_faults: tuple[Fault, ...] = ()
-    """What SPT's loader raises on, and reading has smoothed over."""
+    """Faults that SPT's loader raises on, although this package could read the file."""
+
+    @property
+    def bottom(self) -> int:
+        return min(self.levels)
 
     @property
     def top(self) -> int:
@@ -112,7 +105,7 @@ class Cloud:
 
     @property
     def is_placed(self) -> bool:
-        """Whether it says where in the world it lies."""
+        """Whether it has a usable `pos_offset`, which gives its world coordinates."""
         offset = self.array(0, "pos_offset")
         return offset is not None and offset.size >= 3 and bool(np.isfinite(offset).all())
 
@@ -148,3 +141,19 @@ class Cloud:
 
 def every_key(level: int, key: str) -> bool:
     return True
+
+
+def is_per_node(key: str, value: np.ndarray | Ragged, nodes: int) -> bool:
+    """Whether a key has one row for each node, unlike edges and `pos_offset`."""
+    if key == "pos_offset" or key.startswith("edge_"):
+        return False
+    return isinstance(value, Ragged) or value.shape[:1] == (nodes,)
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The concatenation of `range(start, start + count)` for each pair."""
+    return np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+
+
+def pointers_for(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

@@ -1,4 +1,4 @@
-"""Ways in which a readable cloud contradicts itself. Each looks only at the keys that were loaded."""
+"""Find the ways in which a readable cloud contradicts itself. Only the keys that were loaded are looked at."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def loader_faults(cloud: Cloud) -> Iterator[Fault]:
 
 
 def wide_unsigned_faults(cloud: Cloud) -> Iterator[Fault]:
-    """torch has no such types before 2.3, and few operations on them since."""
+    """Unsigned arrays of more than 8 bits. torch has no such types before 2.3, and few operations on them since."""
     for level, keys in cloud.levels.items():
         for key, value in keys.items():
             arrays = (value.pointers, *value.values) if isinstance(value, Ragged) else (value,)
@@ -35,6 +35,34 @@ def hierarchy_faults(cloud: Cloud) -> Iterator[Fault]:
     for level in list(cloud.levels)[:-1]:
         if fault := _link_fault(cloud, level):
             yield fault
+
+
+def edge_faults(cloud: Cloud) -> Iterator[Fault]:
+    """At most one fault for each level from 1 up."""
+    for level in cloud.levels:
+        if level > 0 and (fault := _edge_fault(cloud, level)):
+            yield fault
+
+
+def row_faults(cloud: Cloud) -> Iterator[Fault]:
+    """Keys that must have one row for each node, and do not."""
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            rows = len(value) if isinstance(value, Ragged) or value.ndim else 1
+            per_node = _PER_NODE.fullmatch(key) or (key, number) == ("sub", 0)
+            if per_node and rows != cloud.counts[number]:
+                yield Fault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
+
+
+def non_finite_faults(cloud: Cloud) -> Iterator[Fault]:
+    for number, level in cloud.levels.items():
+        for key, value in level.items():
+            for array in value.values if isinstance(value, Ragged) else (value,):
+                if array.dtype.kind == "f" and not _all_finite(array):
+                    nans, infinities = np.count_nonzero(np.isnan(array)), np.count_nonzero(np.isinf(array))
+                    hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
+                    message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
+                    yield Fault(number, key, message)
 
 
 def _link_fault(cloud: Cloud, level: int) -> Fault | None:
@@ -68,13 +96,6 @@ def _link_fault(cloud: Cloud, level: int) -> Fault | None:
     return None
 
 
-def edge_faults(cloud: Cloud) -> Iterator[Fault]:
-    """At most one fault for each level from 1 up."""
-    for level in cloud.levels:
-        if level > 0 and (fault := _edge_fault(cloud, level)):
-            yield fault
-
-
 def _edge_fault(cloud: Cloud, level: int) -> Fault | None:
     edges, nodes = cloud.array(level, "edge_index"), cloud.counts[level]
     if edges is None:
@@ -100,26 +121,6 @@ def _out_of_range(indices: np.ndarray, count: int) -> str:
         return ""
     low, high = int(indices.min()), int(indices.max())
     return "" if low >= 0 and high < count else f"runs from {low:,} to {high:,}; it must stay within 0 to {count - 1:,}"
-
-
-def row_faults(cloud: Cloud) -> Iterator[Fault]:
-    for number, level in cloud.levels.items():
-        for key, value in level.items():
-            rows = len(value) if isinstance(value, Ragged) or value.ndim else 1
-            per_node = _PER_NODE.fullmatch(key) or (key, number) == ("sub", 0)
-            if per_node and rows != cloud.counts[number]:
-                yield Fault(number, key, f"{key} has {rows:,} rows for {cloud.counts[number]:,} nodes.")
-
-
-def non_finite_faults(cloud: Cloud) -> Iterator[Fault]:
-    for number, level in cloud.levels.items():
-        for key, value in level.items():
-            for array in value.values if isinstance(value, Ragged) else (value,):
-                if array.dtype.kind == "f" and not _all_finite(array):
-                    nans, infinities = np.count_nonzero(np.isnan(array)), np.count_nonzero(np.isinf(array))
-                    hint = " (float16 overflows above 65,504)" if infinities and array.itemsize == 2 else ""
-                    message = f"{key} has {nans:,} NaN and {infinities:,} infinite values{hint}; it may have none."
-                    yield Fault(number, key, message)
 
 
 def _all_finite(array: np.ndarray) -> bool:

@@ -11,13 +11,23 @@ import h5py
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.cloud import Children, Cloud, Histogram, Instances, KeyFilter, Layout, Level, Ragged, every_key
+from lidaraudit.formats.cloud import (
+    Children,
+    Cloud,
+    Histogram,
+    Instances,
+    KeyFilter,
+    Layout,
+    Level,
+    Ragged,
+    every_key,
+    is_per_node,
+)
 from lidaraudit.results.findings import Fault
 
 MAX_LEVELS = 16  # stock configs have 3 or 4
 MAX_CLASSES = 4096  # bounds a dense histogram; the widest public label sets have a few hundred
 MAX_COMPRESSION = 1100  # deflate cannot do better, so a larger claim is a false one
-
 
 _CHILDREN = {Layout.SPT_2_0: ("points",), Layout.SPT_2_1: ("points",), Layout.SPT_3: ("value_0",)}
 _INSTANCES = {
@@ -36,9 +46,23 @@ def read_cloud(path: Path, wanted: KeyFilter = every_key) -> Cloud:
         if not stat.S_ISREG(status.st_mode):
             raise UnreadableError("it is not a regular file")
         with h5py.File(path, "r", locking=False) as file:
-            return _Reader(file, status.st_size).cloud(wanted)
+            return _CloudReader(file, status.st_size).cloud(wanted)
     except (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise UnreadableError(_cause(error)) from error
+
+
+def write_cloud(cloud: Cloud, path: Path) -> None:
+    """Write a new file that the `NAG.load` of the cloud's own SPT version opens."""
+    # HDF5 can crash the process when a disk fills under it, so Python does the writing.
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        if cloud.layout is Layout.SPT_3:
+            file.attrs["start_i_level"] = cloud.bottom
+        prefix = "level" if cloud.layout is Layout.SPT_3 else "partition"
+        for number, level in cloud.levels.items():
+            _write_level(file.create_group(f"{prefix}_{number}"), level, cloud.layout, cloud.counts[number])
+    with path.open("xb") as output:
+        output.write(image.getbuffer())
 
 
 def _cause(error: Exception) -> str:
@@ -53,7 +77,9 @@ def _cause(error: Exception) -> str:
     return f"HDF5 cannot read it: {error}"
 
 
-class _Reader:
+class _CloudReader:
+    """Reads one open HDF5 file, and collects the faults that SPT's loader would raise on."""
+
     def __init__(self, file: h5py.File, size: int) -> None:
         self.size = size
         self.layout, self.groups = _find_levels(file)
@@ -72,28 +98,28 @@ class _Reader:
         levels: dict[int, Level] = {}
         counts, stored = {}, {}
         for number, group in self.groups.items():
-            places = self._places(group)
-            if places.get("pos") != "":
+            containers = self._containers(group)
+            if containers.get("pos") != "":
                 raise UnreadableError(f"level {number} has no positions, so the file may be half written")
             shape = self._dataset(group, "pos")[1]
             if len(shape) != 2 or shape[1] != 3:
                 raise UnreadableError(f"level {number} has positions of shape {shape}, not (n, 3)")
             levels[number] = {}
-            for key in (key for key in places if wanted(number, key)):
+            for key in (key for key in containers if wanted(number, key)):
                 self._reading = number, key
-                levels[number][key] = self._value(group, places[key], key)
-            counts[number], stored[number] = shape[0], frozenset(places)
+                levels[number][key] = self._value(group, containers[key], key)
+            counts[number], stored[number] = shape[0], frozenset(containers)
         return Cloud(self.layout, levels, counts, stored, tuple(self.faults))
 
-    def _places(self, group: h5py.Group) -> dict[str, str]:
+    def _containers(self, group: h5py.Group) -> dict[str, str]:
         """Each key of a level, with the container that holds it ("" for a plain array)."""
-        places = {}
+        containers = {}
         for name in _names(group):
             if name in _CONTAINERS:
-                places.update(dict.fromkeys(_names(_group(group, name)), name))
+                containers.update(dict.fromkeys(_names(_group(group, name)), name))
             elif name not in _BOOKKEEPING:
-                places[name] = ""
-        return places
+                containers[name] = ""
+        return containers
 
     def _value(self, level: h5py.Group, container: str, key: str) -> np.ndarray | Ragged:
         if not container:
@@ -131,7 +157,7 @@ class _Reader:
         dataset, shape, dtype = self._dataset(group, name)
         if not dtype.isnative or not shape:
             wrong = "is big-endian; it must be little-endian" if shape else "has no axis; it needs at least one"
-            self._reject(f"{_place(group, name).split('/', 2)[-1]} {wrong}.")
+            self._reject(f"{_full_name(group, name).split('/', 2)[-1]} {wrong}.")
         array = np.empty(shape, dtype.newbyteorder("="))
         if array.size:
             dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
@@ -145,10 +171,12 @@ class _Reader:
         dataset = _handle(group, name, h5py.h5d.DatasetID)
         dtype, shape = dataset.dtype, dataset.shape
         if dtype.kind not in "biuf" or dtype.itemsize > 8 or shape is None:
-            raise UnreadableError(f"{_place(group, name)} does not hold numbers")
+            raise UnreadableError(f"{_full_name(group, name)} does not hold numbers")
         claimed, held = math.prod(shape) * dtype.itemsize, min(dataset.get_storage_size(), self.size)
         if claimed > held and claimed > held * MAX_COMPRESSION * bool(dataset.get_create_plist().get_nfilters()):
-            raise UnreadableError(f"{_place(group, name)} claims {claimed:,} bytes, but the file holds {held:,} for it")
+            raise UnreadableError(
+                f"{_full_name(group, name)} claims {claimed:,} bytes, but the file holds {held:,} for it"
+            )
         return dataset, shape, dtype
 
 
@@ -156,9 +184,9 @@ def _handle(group: h5py.Group, name: str, kind: type) -> Any:
     try:
         handle = h5py.h5o.open(group.id, name.encode())
     except KeyError as error:
-        raise UnreadableError(f"{_place(group, name)} is missing or damaged") from error
+        raise UnreadableError(f"{_full_name(group, name)} is missing or damaged") from error
     if not isinstance(handle, kind):
-        raise UnreadableError(f"{_place(group, name)} is not laid out as SPT writes it")
+        raise UnreadableError(f"{_full_name(group, name)} is not laid out as SPT writes it")
     return handle
 
 
@@ -172,7 +200,7 @@ def _names(group: h5py.Group) -> list[str]:
     return [name.decode() for name in names]
 
 
-def _place(group: h5py.Group, name: str) -> str:
+def _full_name(group: h5py.Group, name: str) -> str:
     return f"{group.name.rstrip('/')}/{name}"
 
 
@@ -191,27 +219,6 @@ def _find_levels(file: h5py.File) -> tuple[Layout, dict[int, h5py.Group]]:
         return Layout.SPT_3, groups
     newer = any("_not_indexable_" in group or "_instance_data_" in group for group in groups.values())
     return Layout.SPT_2_1 if newer else Layout.SPT_2_0, groups
-
-
-def write_cloud(cloud: Cloud, path: Path) -> None:
-    """Write a new file that the `NAG.load` of the cloud's own SPT version opens."""
-    # HDF5 can crash the process when a disk fills under it, so Python does the writing.
-    image = io.BytesIO()
-    with h5py.File(image, "w") as file:
-        if cloud.layout is Layout.SPT_3:
-            file.attrs["start_i_level"] = min(cloud.levels)
-        prefix = "level" if cloud.layout is Layout.SPT_3 else "partition"
-        for number, level in cloud.levels.items():
-            _write_level(file.create_group(f"{prefix}_{number}"), level, cloud.layout, cloud.counts[number])
-    with path.open("xb") as output:
-        output.write(image.getbuffer())
-
-
-def is_per_node(key: str, value: np.ndarray | Ragged, nodes: int) -> bool:
-    """Whether a key has one row for each node, unlike edges and `pos_offset`."""
-    if key == "pos_offset" or key.startswith("edge_"):
-        return False
-    return isinstance(value, Ragged) or value.shape[:1] == (nodes,)
 
 
 def _write_level(group: h5py.Group, level: Level, layout: Layout, nodes: int) -> None:

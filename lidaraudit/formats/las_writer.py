@@ -1,14 +1,13 @@
-"""Write some of a tile's points as a file of their own, with the rest of the tile copied byte for byte.
+"""Write LAS and LAZ files: the pieces of a tile, and the points of a failed batch.
 
-laspy would parse each record and write it anew, which loses whatever it does not understand.
+A piece keeps the tile's header and records byte for byte. laspy would parse each record and write it anew, which loses
+whatever it does not understand.
 """
 
 import io
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import laspy
 import laszip
@@ -17,9 +16,9 @@ import numpy as np
 
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.las import LasReader
 
 _VLR = struct.Struct("<H16sHH32s")
-_EVLR = struct.Struct("<H16sHQ32s")
 _LASZIP = b"laszip encoded", 22204
 _LAX = b"LAStools", 30
 _HEADER_BYTES = 235  # in LAS 1.3, the first to have waveforms
@@ -29,37 +28,130 @@ _FINEST_SCALE = 0.001
 _STEPS = 2e9  # that a LAS coordinate can count
 
 
+class PieceTemplate:
+    """What the pieces of one tile have in common."""
+
+    def __init__(self, source: Path, tile: LasReader) -> None:
+        self.source, self.tile, header = source, tile, tile.header
+        self.laszip_record = _laszip_record(header.point_format) if header.are_points_compressed else b""
+        """Empty for plain LAS."""
+        try:
+            with source.open("rb") as file:
+                self.preamble = _preamble(file.read(header.offset_to_point_data), self.laszip_record)
+                """The header and the VLRs."""
+                end = file.seek(0, 2)
+        except (OSError, struct.error) as error:
+            raise UnreadableError(f"its VLRs or EVLRs cannot be read ({error})") from error
+        self.evlrs = [(at, length) for owner, number, at, length in tile.evlrs if not _describes_order(owner, number)]
+        """The first byte and the length in the source of each EVLR to keep."""
+        waves = header.start_of_waveform_data_packet_record
+        if not tile.evlrs and header.offset_to_point_data <= waves < end:  # LAS 1.3 does not count this one
+            self.evlrs.append((waves, end - waves))
+
+
+class PieceWriter:
+    """Writes one piece of a tile. It holds no file open between calls, so there can be any number at once."""
+
+    def __init__(self, template: PieceTemplate, path: Path) -> None:
+        self.template, self.path = template, path
+        self.count = 0
+        self._spool = path.with_name(f"{path.name}.spool") if template.laszip_record else path
+        self._returns = np.zeros(16, np.int64)
+        self._low, self._high = np.full(3, 2**31), np.full(3, -(2**31))
+
+    def append(self, records: np.ndarray, xyz: np.ndarray) -> None:
+        """`xyz` is the (3, n) positions of the records."""
+        with self._spool.open("ab") as file:
+            if not self.count and not self.template.laszip_record:
+                file.write(self.template.preamble)
+            file.write(records.view(np.uint8).data)
+        self.count += len(records)
+        self._low, self._high = np.minimum(self._low, xyz.min(axis=1)), np.maximum(self._high, xyz.max(axis=1))
+        self._returns += np.bincount(self.template.tile.return_numbers(records), minlength=16)
+
+    def finish(self) -> None:
+        if self.template.laszip_record:
+            self._compress_spool()
+        with self.path.open("r+b") as file, self.template.source.open("rb") as source:
+            moved = {}
+            for start, length in self.template.evlrs:
+                moved[start] = file.seek(0, 2)
+                source.seek(start)
+                for done in range(0, length, _COPY_BYTES):
+                    file.write(source.read(min(_COPY_BYTES, length - done)))
+            file.seek(0)
+            file.write(self._final_preamble(moved))
+
+    def _compress_spool(self) -> None:
+        """Leave room for the preamble, and then write the points."""
+        form, record = self.template.tile.header.point_format, self.template.laszip_record
+        start = len(self.template.preamble)
+        with self._spool.open("rb") as spool, self.path.open("xb") as file:
+            try:
+                # lazrs is faster, but it garbles the waveforms of several channels, and LASzip refuses those of
+                # formats 4 and 5.
+                if form.has_waveform_packet:
+                    compressor = laszip.LasZipper(file, _bare_header(form, start - _VLR.size - len(record)))
+                    add = compressor.compress
+                else:
+                    file.write(bytes(start))
+                    compressor = lazrs.ParLasZipCompressor(file, lazrs.LazVlr(record))
+                    add = compressor.compress_many
+                while block := spool.read(_COPY_BYTES // form.size * form.size):
+                    add(block)
+                compressor.done()
+            except (lazrs.LazrsError, laszip.LaszipError) as error:  # they hide the cause of a failed write
+                raise OSError(f"compressing failed, as it does when the disk is full ({error})") from error
+        self._spool.unlink()
+
+    def _final_preamble(self, moved: dict[int, int]) -> bytearray:
+        """With this piece's counts and bounds. `moved` maps each EVLR's place in the source to its place here."""
+        header, new = self.template.tile.header, bytearray(self.template.preamble)
+        minor, returns = header.version.minor, self._returns[1:].tolist()
+        has_legacy_counts = minor < 4 or header.point_format.id < 6
+        struct.pack_into("<6I", new, 107, *([self.count, *returns[:5]] if has_legacy_counts else [0] * 6))
+        bounds = np.stack([self._high, self._low]) * header.scales + header.offsets
+        struct.pack_into("<6d", new, 179, *bounds.T.ravel())
+        if minor >= 3:
+            struct.pack_into("<Q", new, 227, moved.get(header.start_of_waveform_data_packet_record, 0))
+        if minor >= 4:
+            starts = list(moved.values()) if header.number_of_evlrs else []
+            struct.pack_into("<QI16Q", new, 235, min(starts, default=0), len(starts), self.count, *returns)
+        return new
+
+
+def write_crop(parts: Sequence[Cloud], offsets: Sequence[np.ndarray], sources: Sequence[int], path: Path) -> None:
+    """Write each part's lowest level in world coordinates. A point has its training class, and its cloud as source."""
+    world = np.concatenate([part.pos(part.bottom) + offset for part, offset in zip(parts, offsets, strict=True)])
+    classes = [_classes(part, part.bottom) for part in parts]
+    placed = np.isfinite(world).all(1)
+    header = laspy.LasHeader(version="1.4", point_format=6)
+    if placed.any():
+        header.offsets = np.floor(world[placed].min(0))
+        header.scales = np.maximum((world[placed].max(0) - header.offsets) / _STEPS, _FINEST_SCALE)
+    points = laspy.LasData(header)
+    points.xyz = world[placed]
+    points.point_source_id = np.repeat(sources, [len(each) for each in classes])[placed]
+    points.classification = np.concatenate(classes)[placed]
+    image = io.BytesIO()  # the compressor hides why a write failed
+    points.write(image, do_compress=True)
+    path.write_bytes(image.getbuffer())
+
+
+def _classes(cloud: Cloud, level: int) -> np.ndarray:
+    labels = cloud.array(level, "y")
+    if labels is None or labels.ndim != 2 or len(labels) != cloud.counts[level]:
+        return np.zeros(cloud.counts[level], np.uint8)
+    return labels.argmax(1).clip(max=255).astype(np.uint8)
+
+
 def _describes_order(owner: bytes, number: int) -> bool:
-    """Records that say how the points are packed or where each lies in the file, which no longer holds."""
+    """Whether a record says how the points are compressed or where each lies. It would be wrong in a piece."""
     owner = owner.partition(b"\0")[0]
     return owner == b"copc" or (owner, number) in (_LASZIP, _LAX)
 
 
-@dataclass(frozen=True)
-class Template:
-    """What the pieces of one tile have in common."""
-
-    source: Path
-    header: laspy.LasHeader
-    preamble: bytes
-    """The header and the VLRs."""
-    records: tuple[tuple[int, int], ...]
-    """The start and length in the source of each EVLR to keep."""
-    packing: bytes
-    """The content of the LASzip record. Empty for plain LAS."""
-
-    @classmethod
-    def of(cls, source: Path, header: laspy.LasHeader) -> "Template":
-        packing = _packing(header.point_format) if header.are_points_compressed else b""
-        try:
-            with source.open("rb") as file:
-                preamble = _preamble(file.read(header.offset_to_point_data), packing)
-                return cls(source, header, preamble, _extended_records(file, header), packing)
-        except (OSError, struct.error) as error:
-            raise UnreadableError(f"its VLRs or EVLRs cannot be read ({error})") from error
-
-
-def _packing(form: laspy.PointFormat) -> bytes:
+def _laszip_record(form: laspy.PointFormat) -> bytes:
     if not form.has_waveform_packet:
         return bytes(lazrs.LazVlr.new_for_compression(form.id, form.num_extra_bytes).record_data())
     empty = io.BytesIO()
@@ -75,23 +167,7 @@ def _bare_header(form: laspy.PointFormat, length: int) -> bytes:
     return bytes(bare)
 
 
-def _compress(file: BinaryIO, template: Template, blocks: Iterator[bytes]) -> None:
-    """Leave room for the preamble, and then write the points."""
-    form, start = template.header.point_format, len(template.preamble)
-    # lazrs is faster, but it garbles the waveforms of several channels, and LASzip refuses those of formats 4 and 5.
-    if form.has_waveform_packet:
-        compressor = laszip.LasZipper(file, _bare_header(form, start - _VLR.size - len(template.packing)))
-        add = compressor.compress
-    else:
-        file.write(bytes(start))
-        compressor = lazrs.ParLasZipCompressor(file, lazrs.LazVlr(template.packing))
-        add = compressor.compress_many
-    for block in blocks:
-        add(block)
-    compressor.done()
-
-
-def _preamble(old: bytes, packing: bytes) -> bytes:
+def _preamble(old: bytes, laszip_record: bytes) -> bytes:
     size, _, count = struct.unpack_from("<HII", old, 94)
     kept, at = [], size
     for _ in range(count):
@@ -103,107 +179,8 @@ def _preamble(old: bytes, packing: bytes) -> bytes:
         if not _describes_order(owner, number):
             kept.append(old[at : at + _VLR.size + length])
         at += _VLR.size + length
-    if packing:
-        kept.append(_VLR.pack(0, *_LASZIP, len(packing), b"") + packing)
+    if laszip_record:
+        kept.append(_VLR.pack(0, *_LASZIP, len(laszip_record), b"") + laszip_record)
     new = bytearray(b"".join([old[:size], *kept, old[at:]]))
     struct.pack_into("<II", new, 96, len(new), len(kept))
     return bytes(new)
-
-
-def _extended_records(file: BinaryIO, header: laspy.LasHeader) -> tuple[tuple[int, int], ...]:
-    kept, at = [], header.start_of_first_evlr
-    for _ in range(header.number_of_evlrs):
-        file.seek(at)
-        _, owner, number, length, _ = _EVLR.unpack(file.read(_EVLR.size))
-        if not _describes_order(owner, number):
-            kept.append((at, _EVLR.size + length))
-        at += _EVLR.size + length
-    waves, end = header.start_of_waveform_data_packet_record, file.seek(0, 2)
-    if not header.number_of_evlrs and header.offset_to_point_data <= waves < end:  # LAS 1.3 does not count it
-        kept.append((waves, end - waves))
-    return tuple(kept)
-
-
-class PieceWriter:
-    """Holds no file open between calls, so that there can be any number at once."""
-
-    def __init__(self, template: Template, path: Path) -> None:
-        self.template, self.path = template, path
-        self.count = 0
-        self._spool = path.with_name(f"{path.name}.spool") if template.packing else path
-        self._returns = np.zeros(16, np.int64)
-        self._low, self._high = np.full(3, 2**31), np.full(3, -(2**31))
-
-    def append(self, records: np.ndarray, xyz: np.ndarray) -> None:
-        """`xyz` is the (3, n) positions of the records."""
-        with self._spool.open("ab") as file:
-            if not self.count and not self.template.packing:
-                file.write(self.template.preamble)
-            file.write(records.view(np.uint8).data)
-        self.count += len(records)
-        self._low, self._high = np.minimum(self._low, xyz.min(axis=1)), np.maximum(self._high, xyz.max(axis=1))
-        extended = self.template.header.point_format.id >= 6
-        self._returns += np.bincount(records["bit_fields"] & (15 if extended else 7), minlength=16)
-
-    def finish(self) -> None:
-        if self.template.packing:
-            self._compress_spool()
-        with self.path.open("r+b") as file, self.template.source.open("rb") as source:
-            moved = {}
-            for start, length in self.template.records:
-                moved[start] = file.seek(0, 2)
-                source.seek(start)
-                for done in range(0, length, _COPY_BYTES):
-                    file.write(source.read(min(_COPY_BYTES, length - done)))
-            file.seek(0)
-            file.write(self._preamble(moved))
-
-    def _compress_spool(self) -> None:
-        size = self.template.header.point_format.size
-        with self._spool.open("rb") as spool, self.path.open("xb") as file:
-            try:
-                _compress(file, self.template, iter(lambda: spool.read(_COPY_BYTES // size * size), b""))
-            except (lazrs.LazrsError, laszip.LaszipError) as error:  # they hide the cause of a failed write
-                raise OSError(f"compressing failed, as it does when the disk is full ({error})") from error
-        self._spool.unlink()
-
-    def _preamble(self, moved: dict[int, int]) -> bytearray:
-        header, new = self.template.header, bytearray(self.template.preamble)
-        minor, returns = header.version.minor, self._returns[1:].tolist()
-        has_legacy_counts = minor < 4 or header.point_format.id < 6
-        struct.pack_into("<6I", new, 107, *([self.count, *returns[:5]] if has_legacy_counts else [0] * 6))
-        bounds = np.stack([self._high, self._low]) * header.scales + header.offsets
-        struct.pack_into("<6d", new, 179, *bounds.T.ravel())
-        if minor >= 3:
-            struct.pack_into("<Q", new, 227, moved.get(header.start_of_waveform_data_packet_record, 0))
-        if minor >= 4:
-            starts = list(moved.values()) if header.number_of_evlrs else []
-            struct.pack_into("<QI16Q", new, 235, min(starts, default=0), len(starts), self.count, *returns)
-        return new
-
-
-def write_crop(parts: Sequence[Cloud], offsets: Sequence[np.ndarray], sources: Sequence[int], path: Path) -> None:
-    """Each part's lowest level in world coordinates, with its training class and, as its source, its cloud."""
-    lowest = [min(part.levels) for part in parts]
-    world = np.concatenate([part.pos(at) + offset for part, at, offset in zip(parts, lowest, offsets, strict=True)])
-    placed = np.isfinite(world).all(1)
-    header = laspy.LasHeader(version="1.4", point_format=6)
-    if placed.any():
-        header.offsets = np.floor(world[placed].min(0))
-        header.scales = np.maximum((world[placed].max(0) - header.offsets) / _STEPS, _FINEST_SCALE)
-    points = laspy.LasData(header)
-    points.xyz = world[placed]
-    points.point_source_id = np.repeat(sources, [part.counts[at] for part, at in zip(parts, lowest, strict=True)])[
-        placed
-    ]
-    points.classification = np.concatenate([_classes(part, at) for part, at in zip(parts, lowest, strict=True)])[placed]
-    image = io.BytesIO()  # the compressor hides why a write failed
-    points.write(image, do_compress=True)
-    path.write_bytes(image.getbuffer())
-
-
-def _classes(cloud: Cloud, level: int) -> np.ndarray:
-    labels = cloud.array(level, "y")
-    if labels is None or labels.ndim != 2 or len(labels) != cloud.counts[level]:
-        return np.zeros(cloud.counts[level], np.uint8)
-    return labels.argmax(1).clip(max=255).astype(np.uint8)

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lidaraudit.formats.cloud import Children, Cloud, Histogram, Level, Ragged, pointers_for
-from lidaraudit.formats.hdf5 import is_per_node
+from lidaraudit.formats.cloud import Children, Cloud, Histogram, Level, Ragged, is_per_node, pointers_for
 
 
 def subset(cloud: Cloud, nodes: Mapping[int, np.ndarray]) -> Cloud:

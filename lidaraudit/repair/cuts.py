@@ -1,4 +1,4 @@
-"""Plan how one tile is cut: a tree of straight cuts, each across the longer side of what is left."""
+"""Plan how one tile is cut: a k-d tree, in which each cut goes across the longer side of what is left."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,24 +6,26 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lidaraudit.checks.geometry.cells import Cells
-from lidaraudit.checks.geometry.islands import island_cells
-from lidaraudit.checks.geometry.points import PointBlock, Points
+from lidaraudit.checks.context import CropShape
+from lidaraudit.checks.measure.islands import island_cells
+from lidaraudit.checks.measure.points import Cells, PointBlock, Points
 from lidaraudit.results.repair import Rejection
 from lidaraudit.settings.thresholds import Thresholds
 
 _SAMPLE = 50_000  # positions that a cut is chosen from; it is then checked against them all
-_STRAYS = 0.02  # the share of points at each end that does not count towards a side's length
+_OUTLIERS = 0.02  # the share of points at each end that does not count towards a side's length
 _NARROWEST = 0.3  # of a side, for either half: equal counts alone would cut dense spots into strips
 _JOINED = 4_000_000  # points that are worth holding in one block
 _LOWEST = -(2**31)
 
-Test = Callable[[np.ndarray], np.ndarray]
+PointTest = Callable[[np.ndarray], np.ndarray]
 """Marks some of (3, n) positions. It must see the points in the file's order."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The least and the most points that a tile may have, and what counts as an island."""
+
     least: int
     most: int
     island_radius: float | None = None
@@ -34,13 +36,13 @@ class Limits:
         return math.ceil(points / self.most)
 
     def fit(self, points: int) -> bool:
-        """Whether so many points can be shared out with none left over."""
+        """Whether so many points can be divided into tiles that are all within the limits."""
         return points > 0 and self.tiles(points) * self.least <= points
 
 
 @dataclass(frozen=True)
 class Cut:
-    """Marks the points beyond `at`. Those on the line are told apart by the other axis, and then by their order."""
+    """A cut that marks the points beyond `at`. Those on it go by the other axis, and then by their order."""
 
     axis: int
     at: int
@@ -48,59 +50,51 @@ class Cut:
     ties: int = 0
     """How many of the points at exactly (`at`, `along`) stay unmarked."""
 
-    def test(self) -> Test:
-        owed = self.ties
+    def test(self) -> PointTest:
+        ties_left = self.ties
 
         def beyond(xyz: np.ndarray) -> np.ndarray:
-            nonlocal owed
+            nonlocal ties_left
             marked = xyz[self.axis] > self.at
             line = np.flatnonzero(xyz[self.axis] == self.at)
             along = xyz[1 - self.axis, line]
             marked[line] = along >= self.along
-            staying = line[along == self.along][:owed]
+            staying = line[along == self.along][:ties_left]
             marked[staying] = False
-            owed -= len(staying)
+            ties_left -= len(staying)
             return marked
 
         return beyond
 
 
 @dataclass(frozen=True)
-class Sieve:
-    """Marks the points of islands."""
-
-    cells: Cells
-
-    def test(self) -> Test:
-        return lambda xyz: np.isin(self.cells.grid.keys(xyz), self.cells.keys)
-
-
-@dataclass(frozen=True)
 class Fork:
-    test: Test
+    """An inner node of the tree. A leaf is the number of a piece."""
+
+    test: PointTest
     unmarked: "Fork | int"
     marked: "Fork | int"
 
 
 @dataclass
 class CutPlan:
-    """The leaves of the tree are numbers in `counts` and `rejections`. All islands share one."""
+    """Builds the tree of one tile. A leaf is an index into `counts` and `rejections`. All islands share one leaf."""
 
     limits: Limits
     counts: list[int] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
 
-    def grow(self, points: Points) -> Fork | int:
+    def build(self, points: Points) -> Fork | int:
         if points.count <= self.limits.most:
             return self._divide(points)
         # A group that is cut off but as large as a healthy tile is left to become one.
         share = min(self.limits.island_share, max(self.limits.least, Thresholds.min_points) / points.count)
-        return self._sieve(points, share, self._divide)
+        return self._drop_islands(points, share, self._divide)
 
     def _divide(self, points: Points) -> Fork | int:
         if points.count <= self.limits.most:
             # A cut can leave a group with no neighbour in its own tile, so each tile is looked at again.
-            return self._sieve(points, self.limits.island_share, self._tile)
+            return self._drop_islands(points, self.limits.island_share, self._tile)
         if points.count <= _JOINED and len(points.blocks) > 1:
             # Copied one by one, since each block may hold a large part of the temporary file mapped.
             points = replace(points, blocks=[PointBlock.of(np.concatenate([xyz.copy() for xyz in points], axis=1))])
@@ -108,14 +102,15 @@ class CutPlan:
         near, far = points.split(cut.test(), 2)
         return Fork(cut.test(), self._divide(near), self._divide(far))
 
-    def _sieve(self, points: Points, share: float, then: Callable[[Points], Fork | int]) -> Fork | int:
+    def _drop_islands(self, points: Points, share: float, then: Callable[[Points], Fork | int]) -> Fork | int:
         if self.limits.island_radius is None or not points.count:
             return then(points)
-        cells = island_cells(points, self.limits.island_radius, flat=False, largest_share=share)
+        cells = island_cells(points, CropShape(self.limits.island_radius), share)
         if not len(cells.keys):
             return then(points)
-        body, islands = points.split(Sieve(cells).test(), 2)
-        return Fork(Sieve(_without_points(cells)).test(), then(body), self._leaf(islands.count, "islands"))
+        test = _in_cells(cells)
+        body, islands = points.split(test, 2)
+        return Fork(test, then(body), self._leaf(islands.count, "islands"))
 
     def _tile(self, points: Points) -> int:
         return self._leaf(points.count, "" if points.count >= max(self.limits.least, 1) else "too-small")
@@ -142,20 +137,23 @@ def route(tree: Fork | int, xyz: np.ndarray, rows: np.ndarray) -> Iterator[tuple
             yield from route(side, xyz.take(some, axis=1), rows.take(some))
 
 
-def _without_points(cells: Cells) -> Cells:
-    """The same cells over a box alone, so that the plan does not keep every position in memory."""
-    points = cells.grid.points
+def _in_cells(cells: Cells) -> PointTest:
+    """It keeps only the bounding box of the grid's points, so that the plan does not hold every position."""
+    points, keys = cells.grid.points, cells.keys
     corners = np.stack([points.low, points.high], axis=1)
-    return replace(cells, grid=replace(cells.grid, points=replace(points, blocks=[PointBlock.of(corners)])))
+    grid = replace(cells.grid, points=replace(points, blocks=[PointBlock.of(corners)]))
+    return lambda xyz: np.isin(grid.keys(xyz), keys)
 
 
 def _choose_cut(points: Points, limits: Limits) -> Cut:
     total, tiles = points.count, limits.tiles(points.count)
-    # Where the limits are too close to share the points out, all tiles but one are full.
+    # Where no division is within the limits, all tiles but one are full.
     even = total * (tiles // 2) // tiles if limits.fit(total) else limits.most * (tiles // 2)
     stride = math.ceil(total / _SAMPLE)
     sample = np.concatenate([xyz[:2, ::stride].copy() for xyz in points], axis=1)
-    low, even_at, high = np.quantile(sample, [_STRAYS, even / total, 1 - _STRAYS], axis=1, method="lower").astype(float)
+    low, even_at, high = np.quantile(sample, [_OUTLIERS, even / total, 1 - _OUTLIERS], axis=1, method="lower").astype(
+        float
+    )
     axis = int(((high - low) * points.step[:2]).argmax())
     margin = _NARROWEST * (high[axis] - low[axis])
     at = math.ceil(np.clip(even_at[axis], low[axis] + margin, high[axis] - margin))
@@ -168,7 +166,7 @@ def _choose_cut(points: Points, limits: Limits) -> Cut:
 
 
 def _ranked(columns: Callable[[], Iterator[np.ndarray]], rank: int) -> tuple[int, int]:
-    """The `int32` that has this rank, and its rank among its equals. It is found 16 bits at a time."""
+    """The `int32` that has this rank, and its rank among its equals. Radix select, 16 bits at a time."""
 
     def bin_of(digits: Iterator[np.ndarray], rank: int) -> tuple[int, int]:
         counts = np.zeros(1 << 16, np.int64)

@@ -1,4 +1,7 @@
-"""Cut a dataset's raw tiles to size, and name the pieces."""
+"""Cut a dataset's raw tiles to size, and name the pieces.
+
+A worker reads each tile twice: once to plan the cuts, and once to copy its LAS records into the pieces.
+"""
 
 import itertools
 import os
@@ -6,30 +9,60 @@ import shutil
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from lidaraudit.errors import UnreadableError
-from lidaraudit.parallel.workers import DEFAULT_TIMEOUT, run_tasks
+import numpy as np
+
+from lidaraudit.checks.measure.points import PointStore, TooScatteredError
+from lidaraudit.checks.measure.tile import in_degrees, points_of
+from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.formats.las import LasReader, open_las, positions
+from lidaraudit.formats.las_writer import PieceTemplate, PieceWriter
+from lidaraudit.parallel.executor import Executor
+from lidaraudit.parallel.workers import DEFAULT_TIMEOUT
 from lidaraudit.progress import Progress
-from lidaraudit.repair.cuts import Limits
+from lidaraudit.repair.cuts import CutPlan, Fork, Limits, route
 from lidaraudit.repair.output import common_folder
-from lidaraudit.repair.pieces import CutTask, Pieces, cut_tile
 from lidaraudit.results.findings import Finding
 from lidaraudit.results.repair import Piece, Rejection
 from lidaraudit.spt.dataset.files import Dataset
 from lidaraudit.spt.dataset.layout import absolute, tile_place
-from lidaraudit.storage import stamp
+from lidaraudit.storage import changed, stamp
 
 REJECTED = Path("rejected")
 _SIDECARS = (".prj", ".wdp")  # a CRS and waveforms, which readers find by the tile's name
-_SLOWEST = 1e5  # bytes a second
+_SLOWEST = 1e5  # bytes a second, for a worker's time limit
+
+MAX_PIECES = 100_000  # of one tile
+_BATCH_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class CutTask:
+    """One tile to cut."""
+
+    source: Path
+    folder: Path
+    """No other task uses it. The pieces are written there as 0, 1, 2..."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """The result of a `CutTask`: the points in each piece, and why it is rejected, if it is."""
+
+    counts: tuple[int, ...]
+    rejections: tuple[Rejection, ...]
+    uncounted: int
+    """Points that the file holds beyond its header's count, which no reader sees."""
+    unsearched: str
+    """Why its islands could not be looked for."""
 
 
 @dataclass
 class Retiling:
-    """Fills `draft`, which becomes `out`."""
+    """Cuts the tiles into the folder `draft`, which the caller renames to `out`, and records what it wrote."""
 
     draft: Path
     out: Path
@@ -59,10 +92,10 @@ class Retiling:
         self, tasks: list[CutTask], workers: int | None, progress: Progress
     ) -> dict[CutTask, Pieces | UnreadableError]:
         sizes = {task: sum(stamp(task.source)[:1]) for task in tasks}
-        running = run_tasks(
+        running = Executor(workers).map_files(
             partial(cut_tile, self.limits, self.out),
             sorted(tasks, key=lambda task: -sizes[task]),
-            workers=workers,
+            lambda task: task.source,
             timeout=lambda task: DEFAULT_TIMEOUT + sizes[task] / _SLOWEST,
         )
         results = {}
@@ -95,7 +128,7 @@ class Retiling:
     def _add(self, source: Path, written: Path, stem: Path, points: int | None, rejection: Rejection) -> None:
         if rejection:
             stem = REJECTED.joinpath(*stem.parts[stem.parts[0] == "raw" :])
-        name = self._claim(stem)
+        name = self._unique_name(stem)
         path = Path(name + source.suffix)
         (self.draft / path).parent.mkdir(parents=True, exist_ok=True)
         written.rename(self.draft / path)
@@ -104,12 +137,80 @@ class Retiling:
                 shutil.copyfile(sidecar, self.draft / (name + suffix))
         self.pieces.append(Piece(source, path, points, rejection))
 
-    def _claim(self, stem: Path) -> str:
+    def _unique_name(self, stem: Path) -> str:
         """A name that no other file has, whatever its suffix and on a disk that ignores letter case."""
         names = (f"{stem}-{number}" if number > 1 else str(stem) for number in itertools.count(1))
         name = next(name for name in names if _folded(name) not in self._taken)
         self._taken.add(_folded(name))
         return name
+
+
+def cut_tile(limits: Limits, out: Path, task: CutTask) -> Pieces:
+    """Runs in a worker. `out` is only named in errors. A tile that needs no cut is copied as it is."""
+    before = stamp(task.source)
+    with open_las(task.source) as tile:
+        if limits.tiles(tile.count) > MAX_PIECES:
+            raise AuditError(f"{task.source} would be cut into more than {MAX_PIECES:,} tiles. Raise --max-points.")
+        try:
+            plan, tree, unsearched = _plan(tile, limits)
+        except TooScatteredError:
+            plan, tree, _ = _plan(tile, replace(limits, island_radius=None))
+            unsearched = "its points are too scattered for that radius"
+    try:
+        shutil.rmtree(task.folder, ignore_errors=True)  # a task whose worker died is run again
+        task.folder.mkdir()
+        if isinstance(tree, Fork):
+            _write_pieces(task, plan, tree)
+        else:
+            with open_las(task.source) as whole:
+                for _ in whole.records():  # the other fields of a LAZ file may be damaged too
+                    pass
+            shutil.copyfile(task.source, task.folder / "0")
+    except OSError as error:
+        raise AuditError(f"Cannot write {out}: {error.strerror or error}.") from error
+    if changed(stamp(task.source), before):
+        raise UnreadableError("it changed while it was being read")
+    return Pieces(tuple(plan.counts), tuple(plan.rejections), max(tile.least_held - tile.count, 0), unsearched)
+
+
+def _plan(tile: LasReader, limits: Limits) -> tuple[CutPlan, Fork | int, str]:
+    with PointStore() as store:
+        for _, xyz in _batches(tile):
+            store.add(xyz)
+        points, unsearched = points_of(tile, store), ""
+        if limits.island_radius is not None and tile.count and in_degrees(tile.crs, points):
+            limits, unsearched = replace(limits, island_radius=None), "its coordinates are in degrees"
+        plan = CutPlan(limits)
+        return plan, plan.build(points), unsearched
+
+
+def _write_pieces(task: CutTask, plan: CutPlan, tree: Fork) -> None:
+    with open_las(task.source) as tile:
+        template = PieceTemplate(task.source, tile)
+        writers = [PieceWriter(template, task.folder / str(leaf)) for leaf in range(len(plan.counts))]
+        for records, xyz in _batches(tile):
+            for leaf, theirs, rows in route(tree, xyz, np.arange(len(records))):
+                writers[leaf].append(_as_bytes(records).take(rows).view(records.dtype), theirs)
+                if writers[leaf].count == plan.counts[leaf]:
+                    writers[leaf].finish()
+    if [writer.count for writer in writers] != plan.counts:
+        raise UnreadableError("it changed while it was being read")
+
+
+def _batches(tile: LasReader) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Records and their (3, n) positions, in batches large enough to be worth a write to each piece."""
+    dtype, waiting, read = tile.header.point_format.dtype(), [], 0
+    for chunk in tile.records():
+        waiting.append(_as_bytes(chunk).copy())
+        read += len(chunk)
+        if read == tile.count or sum(each.nbytes for each in waiting) >= _BATCH_BYTES:
+            records, waiting = np.concatenate(waiting).view(dtype), []
+            yield records, positions(records)
+
+
+def _as_bytes(records: np.ndarray) -> np.ndarray:
+    """numpy copies records field by field, but plain bytes at once."""
+    return records.view(f"V{records.itemsize}")
 
 
 def _folded(name: str) -> str:

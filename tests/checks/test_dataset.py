@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.checks import overlap
-from lidaraudit.checks.context import CheckContext
+from lidaraudit.checks import dataset
+from lidaraudit.checks.context import CheckContext, Scanned, ScannedDataset
 from lidaraudit.checks.facts import Cover, TileFacts
-from lidaraudit.checks.survey import Scanned, ScannedDataset
-from lidaraudit.formats.crs import Crs
+from lidaraudit.formats.tiles import Crs
 from lidaraudit.settings.options import Settings
 from lidaraudit.spt.dataset.files import Dataset
 from tests.checks.making import ORIGIN, about, cloud, config, fired, ground, scan, step, tile
@@ -64,13 +63,13 @@ def test_split_overlap_of_clouds_spares_linked_folders():
 
 def test_overlap_compares_only_neighbours(monkeypatch):
     def facts(x, y):
-        return TileFacts(9, Crs(), 6, (), frozenset(), cover=Cover((x, y, x + 100, y + 100)), content=(x, y))
+        return TileFacts(9, Crs(), "", (), frozenset(), cover=Cover((x, y, x + 100, y + 100)), fingerprint=(x, y))
 
     places = [("train" if n % 3 else "val", n % 2 * 100, n // 2 * 100) for n in range(14_000)] + [("test", 30, 5000)]
     tiles = [Scanned(Path(f"{n}.las"), split, str(n), facts(x, y)) for n, (split, x, y) in enumerate(places)]
-    compared, share = [], overlap._share
-    monkeypatch.setattr(overlap, "_share", lambda *arguments: compared.append(1) or share(*arguments))
-    found = overlap.split_overlap(ScannedDataset(Dataset(), tiles, [], []), CheckContext(None, Settings()))
+    compared, share = [], dataset._share
+    monkeypatch.setattr(dataset, "_share", lambda *arguments: compared.append(1) or share(*arguments))
+    found = dataset.split_overlap(ScannedDataset(Dataset(), tiles), CheckContext(None, Settings()))
     assert [problem.path.name for problem in found] == ["14000.las"]
     assert len(compared) < 10 * len(tiles)
 

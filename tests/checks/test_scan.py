@@ -1,30 +1,48 @@
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
 from lidaraudit.checks import reading
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.manual import manual
 from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.scan import scan_dataset
 from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.formats.source import StoredCloud
 from lidaraudit.settings.options import Settings
 from lidaraudit.spt.dataset.discover import discover
+from lidaraudit.spt.dataset.files import DataFile, Dataset
 from lidaraudit.storage import cache_folder
 from tests.checks.making import about, cloud, config, edited, fired, ground, patch, plus, scan, tile
+from tests.cli.running import spawn
 from tests.paths import ROOT
-
-pytestmark = pytest.mark.real_workers
 
 
 def test_the_docs_page_is_current():
     assert (ROOT / "docs" / "checks.md").read_text() == manual() + "\n"
+
+
+def test_a_new_module_of_checks_needs_no_entry_elsewhere():
+    shutil.copytree(ROOT / "lidaraudit", "lidaraudit")
+    Path("lidaraudit/checks/mine.py").write_text(
+        "from lidaraudit.checks.registry import Problem, check\n"
+        "@check('tile', 'error', advice='Add points.')\n"
+        "def my_check(tile, context):\n"
+        "    yield Problem(f'It has {tile.facts.points} points.')\n"
+    )
+    done = spawn("scan", tile("a.las"), "--select", "my-check", "--format", "json")
+    assert [(each["check"], each["message"]) for each in done.json["findings"]] == [
+        ("my-check", "It has 20000 points.")
+    ]
 
 
 def test_the_summary():
@@ -68,7 +86,7 @@ def test_scanning_imports_no_torch_and_listing_no_numpy():
     script = (
         "import sys; from lidaraudit.checks.registry import all_checks; all_checks()\n"
         "assert 'numpy' not in sys.modules\n"
-        "import lidaraudit.checks.scan, lidaraudit.checks.measure_tile, lidaraudit.checks.measure_cloud\n"
+        "import lidaraudit.checks.scan, lidaraudit.checks.measure.tile, lidaraudit.checks.measure.cloud\n"
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -136,6 +154,7 @@ def test_a_damaged_entry_is_rebuilt(damage):
     assert not Path("sprung").exists()
 
 
+@pytest.mark.real_workers
 def test_runs_share_the_cache_or_do_without(monkeypatch):
     for number in range(10):
         tile(f"data/{number}.las", ground(20, 20))
@@ -146,6 +165,7 @@ def test_runs_share_the_cache_or_do_without(monkeypatch):
     assert scan().files == first.files
 
 
+@pytest.mark.real_workers
 def test_the_hook_sees_every_cloud_even_when_it_is_cached():
     cloud("data/a.h5")
     Path("data/b.h5").write_text("text")
@@ -155,6 +175,25 @@ def test_the_hook_sees_every_cloud_even_when_it_is_cached():
     assert seen[Path("data/a.h5")] == 3 and isinstance(seen[Path("data/b.h5")], UnreadableError)
 
 
+@dataclass(frozen=True)
+class MadeFile(DataFile):
+    """A cloud that has no file at its path."""
+
+    @property
+    def source(self):
+        return StoredCloud(Path("elsewhere.h5"))
+
+
+def test_a_cloud_is_read_and_stamped_through_its_source():
+    dataset = Dataset(clouds=(MadeFile(Path("made.h5"), "train", "made"),))
+    cloud("elsewhere.h5")
+    first, second = (scan_dataset(dataset, None, Settings()) for _ in range(2))
+    assert (first.files[0].path, first.files[0].points, second.cached) == (Path("made.h5"), 20_017, 1)
+    cloud("elsewhere.h5", "spt3/sliver")
+    assert scan_dataset(dataset, None, Settings()).files[0].points == 3941
+
+
+@pytest.mark.real_workers
 def test_ctrl_c_gives_what_was_found():
     for name in "abcde":
         tile(f"data/{name}.las", [])
@@ -166,8 +205,10 @@ def test_ctrl_c_gives_what_was_found():
     result = scan(progress=interrupt)
     assert (result.stopped, len(result.files), result.files_planned) == ("interrupted", 2, 5)
     assert list(fired(result).values()) == ["empty-tile"] * 2
+    assert {each.check for each in result.skipped if "interrupted" in each.reason} == {"mixed-crs", "class-balance"}
 
 
+@pytest.mark.real_workers
 def test_files_that_vanish_or_turn_into_pipes_after_they_were_listed():
     paths = [tile("data/gone.las"), cloud("data/lost.h5"), tile("data/pipe.las"), cloud("data/tube.h5")]
     tile("data/fine.las")
@@ -191,11 +232,14 @@ def test_files_with_no_permission():
 
 def test_a_file_that_changes_while_it_is_read():
     path = cloud("a.h5")
-    probe = reading.CheckContext(None, Settings()).probe
+    settings = CheckContext(None, Settings()).measuring
     with pytest.raises(UnreadableError, match="changed while"):
-        reading.read(probe, lambda _: os.utime(path, (1, 1)), reading.ReadTask(path, "cloud"))
+        reading.read(
+            settings, lambda _: os.utime(path, (1, 1)), reading.ReadTask(DataFile(path, "train", "a"), "cloud")
+        )
 
 
+@pytest.mark.real_workers
 def test_a_reader_that_takes_too_long_is_a_finding_and_is_not_cached(monkeypatch):
     tile("data/a.las", [])
     with monkeypatch.context() as impatient:

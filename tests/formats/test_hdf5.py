@@ -67,6 +67,7 @@ def test_a_cloud_of_one_level_is_said_to_have_nothing_to_replay():
     assert not result.findings and any("EZ-SP" in note for note in result.not_checked)
 
 
+@pytest.mark.real_workers
 def test_byte_mutants_give_findings_or_are_read_whole():
     rng = np.random.default_rng(0)
     Path("data").mkdir()

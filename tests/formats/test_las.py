@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.las import open_tile
+from lidaraudit.formats.las import open_las
 from tests.checks.making import fired, ground, patch, scan, tile
 from tests.paths import REFERENCE, needs_reference
 
@@ -14,8 +14,8 @@ KINDS = [("las", 1), ("las", 6), ("laz", 3), ("laz", 6)]
 
 
 def read(path):
-    with open_tile(path) as opened:
-        return np.concatenate([chunk.copy() for chunk in opened.chunks()])
+    with open_las(path) as opened:
+        return np.concatenate([records.copy() for records in opened.records()])
 
 
 @pytest.mark.parametrize("suffix", ["las", "laz"])
@@ -52,7 +52,7 @@ def test_the_public_files_give_the_expected_counts_and_units():
 )
 def test_false_claims_are_refused_on_opening(suffix, offset, layout, value, cause):
     patch(path := tile(f"a.{suffix}"), offset, layout, value)
-    with pytest.raises(UnreadableError, match=cause), open_tile(path):
+    with pytest.raises(UnreadableError, match=cause), open_las(path):
         pass
 
 
@@ -67,6 +67,7 @@ def test_a_file_cut_anywhere_is_unreadable():
                 read(path)
 
 
+@pytest.mark.real_workers
 def test_mutants_give_findings_or_are_read_whole():
     rng = np.random.default_rng(0)
     Path("data").mkdir()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from lidaraudit.spt.transforms.base import Transform, listed, takes
 from lidaraudit.spt.transforms.lazy import tensors, torch
+from lidaraudit.spt.transforms.preprocessing import positive
 
 _CONTRAST = takes(p=0.2, blend=None, x_idx=None)
 _DROP = takes(p=0.2, x_idx=None)
@@ -20,7 +21,7 @@ class _Colour(Transform):
     def recolour(
         self, batch: tensors.TensorBatch, spaces: tuple[str, ...], change: Callable[[torch.Tensor], torch.Tensor]
     ) -> None:
-        """The colours are keys of their own or, with `x_idx`, three columns of `x`."""
+        """Apply `change` to the colours. They are keys of their own or, with `x_idx`, three columns of `x`."""
         for level in self.loaded_levels(batch):
             if self["x_idx"] is None:
                 for key in (prefix + space for space in spaces for prefix in ("", "mean_")):
@@ -42,15 +43,19 @@ class NAGColorAutoContrast(_Colour):
 
     spt2 = spt3 = takes(**_CONTRAST, level="all")
 
+    @property
+    def stretches_keys(self) -> bool:
+        """Whether it may run on the colour keys. It makes NaN of a channel that has one value throughout."""
+        return bool(positive(self["p"])) and self["x_idx"] is None
+
     def apply(self, batch: tensors.TensorBatch) -> None:
         def stretched(colours: torch.Tensor) -> torch.Tensor:
             if not batch.toss(self.number("p")):
                 return colours
             low, high = colours.amin(0).view(1, -1), colours.amax(0).view(1, -1)
             blend = batch.uniform(1) if self["blend"] is None else self.number("blend")
-            return (1 - blend) * colours + blend * (
-                (colours - low) / (high - low)
-            )  # NaN in a constant channel, as in SPT
+            full_range = (colours - low) / (high - low)  # NaN in a constant channel, as in SPT
+            return (1 - blend) * colours + blend * full_range
 
         self.recolour(batch, ("rgb",), stretched)
 

@@ -1,7 +1,10 @@
-"""The transforms of `pre_transform`. They are not run, so each class has its parameters and its part of the hash."""
+"""The transforms of `pre_transform`. They are not run: each class has its parameters, its hash and what checks ask."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from lidaraudit.spt.transforms.base import (
@@ -29,6 +32,23 @@ _GRAPH_SEARCH = takes(k_min=1, k_max=100, gap=0, se_ratio=0.2, se_min=20, cycles
 _GRAPH_EDGES = takes(margin=0.2, chunk_size=100000, halfspace_filter=True, bbox_filter=True, target_pc_flip=True)
 _GRAPH_EDGES |= takes(source_pc_sort=False, keys=None)
 _GROUND = takes(z_threshold=1.5, verticality_threshold=None, xy_grid=None, model="ransac")
+
+
+@dataclass(frozen=True)
+class GroundFilter:
+    """Which voxels `GroundElevation` fits its plane to."""
+
+    threshold: float
+    """Those that are less than this far above the lowest."""
+    grid: float | None
+    """Only one in each XY cell of this size."""
+
+
+def positive(value: Any) -> float | None:
+    """The value, or the first of a list that has one for each level, when it is a usable number above 0."""
+    if isinstance(value, list | tuple) and value:
+        value = value[0]
+    return float(value) if isinstance(value, int | float) and 1e-12 < value < 1e12 else None
 
 
 class SampleXYTiling(Transform):
@@ -115,6 +135,18 @@ class GroundElevation(Transform):
             require(self["xy_grid"] is None or self["xy_grid"] > 0)
             require(self["model"] in ("ransac", "knn", "mlp"))
         return {}
+
+    def ransac_filter(self, written: Mapping[str, Any]) -> GroundFilter | None:
+        """None when it fits no RANSAC plane. `written` are the parameters that the config names."""
+        params = {**self.params, **written}
+        skipped = self.generation == 3 and not positive(params.get("scale"))  # SPT 2 fits whatever the scale
+        if not params or skipped or params.get("model", "ransac") != "ransac":
+            return None
+        old_name = "threshold" in params and "z_threshold" not in written  # as it is called up to 2.0
+        threshold = params.get("threshold" if old_name else "z_threshold")
+        if not isinstance(threshold, int | float) or math.isnan(threshold):
+            threshold = math.inf
+        return GroundFilter(max(0.0, threshold), positive(params.get("xy_grid")))
 
 
 class RoomPosition(Transform):

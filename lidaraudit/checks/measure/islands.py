@@ -1,6 +1,7 @@
-"""Groups of points that no chain of steps within a radius joins to the main body.
+"""Find islands: small groups of points that are farther than a radius from all other points.
 
-Touching cells are joined first, which settles most tiles. Points are measured only where cells leave a doubt.
+This is single-linkage clustering. Touching cells of a grid are joined first, which settles most tiles. Distances
+between points are measured only where the cells leave a doubt.
 """
 
 import itertools
@@ -9,20 +10,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from lidaraudit.checks.context import CropShape
 from lidaraudit.checks.facts import Island, Islands
-from lidaraudit.checks.geometry.cells import Cells
-from lidaraudit.checks.geometry.points import Points
+from lidaraudit.checks.measure.points import Cells, Points
 
 MAX_DOUBTFUL_POINTS = 2_000_000  # beyond this they are thinned, which can only report more islands
 ISLANDS_KEPT = 5
 _PAIRS_AT_ONCE = 1_000_000
 
 
-def find_islands(
-    points: Points, radius: float, *, flat: bool, largest_share: float, fine: Cells | None = None
-) -> Islands | None:
-    """With `flat`, distances are in XY alone. `fine` are cells of these points, reused when they are small enough."""
-    cells, labels, sizes, groups = _grouped(points, radius, flat, largest_share, fine)
+def find_islands(points: Points, crop: CropShape, max_share: float, fine: Cells | None = None) -> Islands | None:
+    """An island has at most `max_share` of the points. `fine` are their cells, reused if they are small enough."""
+    cells, labels, sizes, groups = _grouped(points, crop, max_share, fine)
     if not len(groups):
         return None
     largest = groups[:ISLANDS_KEPT]
@@ -36,29 +35,29 @@ def find_islands(
     return Islands(len(groups), int(sizes[groups].sum()), tuple(islands))
 
 
-def island_cells(points: Points, radius: float, *, flat: bool, largest_share: float) -> Cells:
+def island_cells(points: Points, crop: CropShape, max_share: float) -> Cells:
     """The cells that hold the islands' points, and no others."""
-    cells, labels, _, groups = _grouped(points, radius, flat, largest_share, None)
+    cells, labels, _, groups = _grouped(points, crop, max_share, None)
     chosen = np.isin(labels, groups)
     return Cells(cells.grid, cells.keys[chosen], cells.counts[chosen])
 
 
 def _grouped(
-    points: Points, radius: float, flat: bool, largest_share: float, fine: Cells | None
+    points: Points, crop: CropShape, max_share: float, fine: Cells | None
 ) -> tuple[Cells, np.ndarray, np.ndarray, np.ndarray]:
     """The cells, the group of each, the points in each group, and the groups that are islands, largest first."""
-    axes = 2 if flat else 3
-    side = radius / (2 * math.sqrt(axes))  # any two points of touching cells are then within the radius
+    axes = 2 if crop.flat else 3
+    side = crop.radius / (2 * math.sqrt(axes))  # any two points of touching cells are then within the radius
     if fine and fine.grid.metres.max() <= side:
-        cells = fine.stacked(fine.grid.shape[2] if flat else int(side / fine.grid.metres[2]))
+        cells = fine.columns() if crop.flat else fine.stacked(int(side / fine.grid.metres[2]))
     else:
-        cells = Cells.of(points, (side, side, math.inf if flat else side))
+        cells = Cells.of(points, (side, side, math.inf if crop.flat else side))
     labels = _join_touching(cells)
     if labels.any():
-        labels = _join_within(cells, labels, radius, axes)
+        labels = _join_within(cells, labels, crop.radius, axes)
     sizes = np.bincount(labels, cells.counts).astype(np.int64)
     groups = np.argsort(-sizes, kind="stable")[1:]
-    return cells, labels, sizes, groups[(sizes[groups] > 0) & (sizes[groups] <= largest_share * points.count)]
+    return cells, labels, sizes, groups[(sizes[groups] > 0) & (sizes[groups] <= max_share * points.count)]
 
 
 def _join_touching(cells: Cells) -> np.ndarray:
@@ -77,7 +76,7 @@ def _join_touching(cells: Cells) -> np.ndarray:
 
 
 def _join(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Merge the groups of each pair of cells. A group's label is its lowest cell.
+    """Union-find: merge the groups of each pair of cells. A group's label is its lowest cell.
 
     scipy's `connected_components` does this too, but importing it takes longer than scanning most tiles.
     """
@@ -98,7 +97,7 @@ def _join_within(cells: Cells, labels: np.ndarray, radius: float, axes: int) -> 
     centres, diagonal = cells.index[:axes].T * metres, float(np.linalg.norm(metres))
     labels = _join_near(labels, centres, every, radius - diagonal)
     doubtful = np.zeros(len(labels), bool)
-    for near, _ in _foreign_neighbours(centres, labels, radius + diagonal, both_ways=True):
+    for near, _ in _pairs_between_groups(centres, labels, radius + diagonal, both_ways=True):
         doubtful[near] = True
     if not doubtful.any():
         return labels
@@ -109,13 +108,13 @@ def _join_within(cells: Cells, labels: np.ndarray, radius: float, axes: int) -> 
 
 def _join_near(labels: np.ndarray, places: np.ndarray, cell: np.ndarray, reach: float) -> np.ndarray:
     """Merge groups until no two have places within `reach`. `cell` is the cell of each place."""
-    while reach > 0 and (pairs := list(_foreign_neighbours(places, labels[cell], reach))):
+    while reach > 0 and (pairs := list(_pairs_between_groups(places, labels[cell], reach))):
         first, second = np.concatenate(pairs, axis=1)
         labels = _join(labels, cell[first], cell[second])
     return labels
 
 
-def _foreign_neighbours(
+def _pairs_between_groups(
     places: np.ndarray, groups: np.ndarray, reach: float, *, both_ways: bool = False
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Pairs of places within `reach` that are in different groups: at least one, if there are any.

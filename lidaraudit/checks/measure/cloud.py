@@ -9,9 +9,8 @@ import numpy as np
 
 from lidaraudit.checks.context import MeasureSettings
 from lidaraudit.checks.facts import COVER, CloudFacts, Cover
-from lidaraudit.checks.geometry.cells import TooScatteredError
-from lidaraudit.checks.geometry.islands import find_islands
-from lidaraudit.checks.geometry.points import Points
+from lidaraudit.checks.measure.islands import find_islands
+from lidaraudit.checks.measure.points import Points, TooScatteredError
 from lidaraudit.formats.cloud import Cloud, Histogram
 from lidaraudit.formats.faults import (
     edge_faults,
@@ -28,22 +27,21 @@ _FARTHEST = 1e12  # metres; no place can be told from positions beyond this
 _COVER_POINTS = 20_000
 
 
-def measure_cloud(cloud: Cloud, probe: MeasureSettings) -> CloudFacts:
+def measure_cloud(cloud: Cloud, settings: MeasureSettings) -> CloudFacts:
     widths = {number: width for number in cloud.levels if (width := _label_width(cloud, number)) is not None}
-    lowest = min(cloud.levels)
+    lowest, placed, offset = cloud.bottom, cloud.is_placed, cloud.offset
     first = 1 if 1 in cloud.levels else lowest
-    placed, offset = cloud.is_placed, cloud.offset
     facts = CloudFacts(
         key_layout=key_layout(cloud),
         nodes=cloud.counts,
         edges={number: cloud.edge_count(number) for number in cloud.levels if number},
-        hierarchy_faults=(*(hierarchy_faults(cloud)), *row_faults(cloud)),
+        hierarchy_faults=(*hierarchy_faults(cloud), *row_faults(cloud)),
         edge_faults=tuple(edge_faults(cloud)),
         non_finite=tuple(non_finite_faults(cloud)),
         label_widths=widths,
         classes=_classes(cloud, max(widths)) if widths else {},
-        content=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
-        rejections=tuple(loader_faults(cloud)),
+        fingerprint=(*cloud.counts.values(), zlib.crc32(cloud.pos(first).tobytes()), *offset.tolist()),
+        loader_faults=tuple(loader_faults(cloud)),
         needs_newer_torch=tuple(wide_unsigned_faults(cloud)),
         constant_colours=tuple(_constant_colours(cloud)),
     )
@@ -59,13 +57,12 @@ def measure_cloud(cloud: Cloud, probe: MeasureSettings) -> CloudFacts:
         # Without an offset, positions near zero are local ones.
         cover=cover if placed or np.abs(low[:2]).max() > 10 * (high - low).max() else None,
         density=len(pos) / cover.area if cover.area else None,
-        rounding=_rounding(pos, np.maximum(-low, high), offset if placed else None, probe.voxel),
+        rounding=_rounding(pos, np.maximum(-low, high), offset if placed else None, settings.voxel),
     )
-    if first != 1 or not probe.crop:
+    if first != 1 or not settings.crop:
         return facts
     try:
-        points = Points.from_metres(cloud.pos(1), offset)
-        islands = find_islands(points, probe.crop.radius, flat=probe.crop.flat, largest_share=probe.island_share)
+        islands = find_islands(Points.from_metres(cloud.pos(1), offset), settings.crop, settings.island_share)
     except TooScatteredError:
         return replace(facts, unmeasured="the superpoints are too widely scattered")
     return replace(facts, islands=islands)
@@ -95,7 +92,7 @@ def _constant_colours(cloud: Cloud) -> Iterator[Fault]:
 
 
 def _bounds(pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Reducing rows of three is slow, so they are first folded into long rows."""
+    """The least and greatest of each column. numpy is slow on rows of three, so they are joined into long rows."""
     whole = len(pos) // 512 * 512
     folded = pos[:whole].reshape(-1, 512 * 3)
     few = np.concatenate([pos[whole:], *(f(axis=0).reshape(-1, 3) for f in (folded.min, folded.max) if whole)])
@@ -103,11 +100,10 @@ def _bounds(pos: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cover(pos: np.ndarray, low: np.ndarray, high: np.ndarray, offset: np.ndarray) -> Cover:
-    """Evenly spaced points are enough to draw so coarse a map."""
+    """It is drawn from a sample of the points, which is enough for so few cells."""
     xy = pos[:: len(pos) // _COVER_POINTS + 1, :2].T.astype(np.float64, order="C")
-    x, y = (
-        ((xy - low[:2, None]) * (COVER / np.maximum(high - low, 1e-9))[:2, None]).astype(np.int64).clip(max=COVER - 1)
-    )
+    cells_per_metre = COVER / np.maximum(high - low, 1e-9)
+    x, y = ((xy - low[:2, None]) * cells_per_metre[:2, None]).astype(np.int64).clip(max=COVER - 1)
     table = np.zeros((COVER, COVER), bool)
     table[x, y] = True
     x0, y0, x1, y1 = np.concatenate([(low + offset)[:2], (high + offset)[:2]]).tolist()
@@ -115,6 +111,7 @@ def _cover(pos: np.ndarray, low: np.ndarray, high: np.ndarray, offset: np.ndarra
 
 
 def _rounding(pos: np.ndarray, reach: np.ndarray, offset: np.ndarray | None, voxel: float) -> tuple[str, float] | None:
+    """The axis and the step of the coarsest rounding, if any step is larger than a voxel."""
     if not voxel or pos.dtype.kind != "f":
         return None
     found = []

@@ -1,1 +1,0 @@
-"""Spatial measurements over every point of a tile, in bounded memory."""
