@@ -138,9 +138,8 @@ def _write_tile(path: Path, towns: int, point_format: int) -> None:
             if point_format:
                 points.gps_time = number + np.arange(len(source)) * 1e-5
             if "red" in header.point_format.dimension_names:
-                points.red, points.green, points.blue = (
-                    points.intensity // 16 + rng.integers(0, 8, (3, len(source)))
-                ) << 8
+                noise = rng.integers(0, 8, (3, len(source)))
+                points.red, points.green, points.blue = (points.intensity // 16 + noise) << 8
             writer.write_points(points)
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from lidaraudit.checks.context import CheckContext, ScannedCloud, ScannedDataset
-from lidaraudit.checks.registry import Problem, check, unless
+from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.checks.tiles import UNLESS_CROP, island_problem
 from lidaraudit.results.findings import Fault, Unknown
 from lidaraudit.settings.values import Severity
@@ -21,7 +21,7 @@ _REMAKE = "Delete the cloud, so that SPT makes it again."
 _StoredKeys = tuple[tuple[int, frozenset[str]], ...]
 
 
-@check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
+@Check("cloud", "error", advice="Merge the tile into a neighbour, raise graph_gap, or leave the cloud out.")
 def edgeless_level(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A level from 1 up has no edges, or fewer than 2 nodes.
 
@@ -34,7 +34,7 @@ def edgeless_level(cloud: ScannedCloud, context: CheckContext) -> Iterator[Probl
         yield Problem(f"Each level needs 2 nodes and an edge, but {'; '.join(seen)}.", place_of(bare, ["edge_index"]))
 
 
-@check("cloud", "error", essential=True, advice=_REMAKE)
+@Check("cloud", "error", essential=True, advice=_REMAKE)
 def unloadable_cloud(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """SPT's loader raises on the file, although it is sound HDF5.
 
@@ -46,7 +46,7 @@ def unloadable_cloud(cloud: ScannedCloud, context: CheckContext) -> Iterator[Pro
     return _by_loading(cloud.facts.loader_faults, cloud, context, doubtful=cloud.facts.needs_newer_torch)
 
 
-@check("cloud", "error", essential=True, advice=_REMAKE)
+@Check("cloud", "error", essential=True, advice=_REMAKE)
 def broken_hierarchy(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """`super_index` and `sub` are absent, out of range or at odds, or leave a parent childless.
 
@@ -56,7 +56,7 @@ def broken_hierarchy(cloud: ScannedCloud, context: CheckContext) -> Iterator[Pro
     return _as_one(cloud.facts.hierarchy_faults)
 
 
-@check("cloud", "error", essential=True, advice=_REMAKE)
+@Check("cloud", "error", essential=True, advice=_REMAKE)
 def bad_edges(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """Edges have ends out of range, loops or repeated pairs, or `edge_attr` has another length.
 
@@ -65,7 +65,7 @@ def bad_edges(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     return _as_one(cloud.facts.edge_faults)
 
 
-@check(
+@Check(
     "cloud", "error", essential=True, advice="Scale the feature, or save it as float32, and preprocess the tile again."
 )
 def non_finite(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
@@ -77,7 +77,7 @@ def non_finite(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     return _by_loading(cloud.facts.non_finite, cloud, context)
 
 
-@check(
+@Check(
     "cloud",
     "error",
     essential=True,
@@ -95,7 +95,7 @@ def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Prob
         yield from _as_one([f for f in facts.constant_colours if context.loads(facts.generation, f.level, f.key)])
 
 
-@check(
+@Check(
     "cloud",
     "error",
     essential=True,
@@ -114,7 +114,7 @@ def label_width(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]
         yield Problem(message, place_of(wrong, ["y"]))
 
 
-@check(
+@Check(
     "cloud",
     "warning",
     advice="`lidaraudit risk` gives the chance of a crash, and `lidaraudit fix` repairs the cloud.",
@@ -129,7 +129,7 @@ def isolated_superpoints(cloud: ScannedCloud, context: CheckContext) -> Iterator
         yield island_problem([cloud.facts.islands], context.measuring.crop, "superpoint")
 
 
-@check("cloud", "warning", advice="Tune pcp_regularization and pcp_cutoff: higher values give fewer, larger nodes.")
+@Check("cloud", "warning", advice="Tune pcp_regularization and pcp_cutoff: higher values give fewer, larger nodes.")
 def poor_partition(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
     """A level barely shrinks, or collapses.
 
@@ -149,7 +149,7 @@ def poor_partition(cloud: ScannedCloud, context: CheckContext) -> Iterator[Probl
         yield Problem(" ".join(poor.values()), levels_named(poor))
 
 
-@check(
+@Check(
     "cloud",
     "warning",
     advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
@@ -170,7 +170,7 @@ def coarse_positions(cloud: ScannedCloud, context: CheckContext) -> Iterator[Pro
         )
 
 
-@check(
+@Check(
     "cloud",
     "error",
     together=True,

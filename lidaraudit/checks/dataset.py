@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lidaraudit.checks.context import CheckContext, Scanned, ScannedCloud, ScannedDataset
 from lidaraudit.checks.facts import ALL_CELLS, COVER, FEWEST_POINTS, CloudFacts, Cover, TileFacts
-from lidaraudit.checks.registry import Problem, check
+from lidaraudit.checks.registry import Check, Problem
 from lidaraudit.spt.collate import Difference, differences
 from lidaraudit.spt.dataset.files import SPLITS, DataFile, split_id, subtile_ids
 from lidaraudit.spt.dataset.layout import UNPRUNED
@@ -17,13 +17,12 @@ from lidaraudit.wording import commonest, counted, keys_in, place_of
 
 # These checks run first, and their findings explain why a cloud differs from the others.
 _SAME_FAULT = ("missing-key", "label-width", "broken-hierarchy", "bad-edges")
+_SAME_TIME = 2.0  # seconds: a copy or a checkout writes files in any order, and some file systems round to this
 
 _ReadableFile = Scanned[TileFacts | CloudFacts]
 
-_SAME_TIME = 2.0  # seconds: a copy or a checkout writes files in any order, and some file systems round to this
 
-
-@check(
+@Check(
     "dataset",
     "error",
     essential=True,
@@ -72,7 +71,7 @@ def collate_mismatch(scanned: ScannedDataset, context: CheckContext) -> Iterator
         )
 
 
-@check("dataset", "error", advice="Keep each tile, and the ground that it covers, in one split.")
+@Check("dataset", "error", advice="Keep each tile, and the ground that it covers, in one split.")
 def split_overlap(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """The same tile, or the same ground, is in two splits.
 
@@ -91,7 +90,7 @@ def split_overlap(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
                 yield problem
 
 
-@check("dataset", "warning", needs=["tiles", "clouds"], advice="Delete the cloud, so that SPT makes it again.")
+@Check("dataset", "warning", needs=["tiles", "clouds"], advice="Delete the cloud, so that SPT makes it again.")
 def stale_cloud(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """A raw tile is newer than its cloud, or one exists without the other.
 
@@ -126,7 +125,7 @@ def stale_cloud(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
             yield Problem(f"The tile lacks {what}.", advice=advice, path=tile.path)
 
 
-@check("dataset", "warning", needs=["tiles", "every file"], advice="Reproject all tiles to one CRS.")
+@Check("dataset", "warning", needs=["tiles", "every file"], advice="Reproject all tiles to one CRS.")
 def mixed_crs(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """Tiles disagree on their CRS or its units.
 
@@ -149,7 +148,7 @@ def mixed_crs(scanned: ScannedDataset, context: CheckContext) -> Iterator[Proble
     return (Problem(" ".join(own), "CRS", path=path) for path, own in sentences.items())
 
 
-@check(
+@Check(
     "dataset",
     "warning",
     needs=["every file"],
@@ -167,30 +166,31 @@ def class_balance(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     if not labelled:
         convert, noun = (context.train_ids, noun) if context.label_map else (dict, "LAS class")
         labelled = [(tile.split, tile.path, convert(tile.facts.classes)) for tile in scanned.tiles]
-    training = {"train", "val"} if config and config.trainval else {"train"}
-    validation = {"val", "test"} if config and config.val_on_test else {"val"}
 
-    trained: Counter[int] = Counter()
-    validated: Counter[int] = Counter()
-    example: dict[tuple[bool, int], Path] = {}
-    for split, path, classes in labelled:
-        for totals, splits in ((trained, training), (validated, validation)):
-            for label, count in classes.items() if split in splits else ():
-                if count:
-                    totals[label] += count
-                    example.setdefault((totals is trained, label), path)
+    def count(splits: set[str]) -> tuple[Counter[int], dict[int, Path]]:
+        """The points of each class in these splits, and the first file that has some."""
+        totals: Counter[int] = Counter()
+        examples: dict[int, Path] = {}
+        for split, path, classes in labelled:
+            if split in splits:
+                totals += Counter(classes)
+                examples = {label: path for label, points in classes.items() if points} | examples
+        return totals, examples
+
+    trained, trained_in = count({"train", "val"} if config and config.trainval else {"train"})
+    validated, validated_in = count({"val", "test"} if config and config.val_on_test else {"val"})
     total, least = trained.total(), context.thresholds.rare_class_share
     for label in sorted(trained | validated) if total else ():
         if not trained[label]:
             seen = f"{counted(validated[label], 'point')} in validation, some in this file, and none in training"
-            yield Problem(f"{noun} {label} has {seen}.", f"class {label}", path=example[False, label])
+            yield Problem(f"{noun} {label} has {seen}.", f"class {label}", path=validated_in[label])
         elif trained[label] < least * total and noun == "Class":
             seen = f"{trained[label]:,} of the {total:,} training points, some in this file"
             message = f"Class {label} has {seen}; it should have at least {least * 100:g}%."
-            yield Problem(message, f"class {label}", path=example[True, label])
+            yield Problem(message, f"class {label}", path=trained_in[label])
 
 
-@check("dataset", "error", needs=["config"], advice="Correct the name, or declare your own with --harmless.")
+@Check("dataset", "error", needs=["config"], advice="Correct the name, or declare your own with --harmless.")
 def unknown_transform(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """The config names a transform or a parameter that this SPT generation lacks.
 

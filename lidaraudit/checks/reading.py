@@ -17,7 +17,7 @@ from lidaraudit.checks import facts
 from lidaraudit.checks.context import CheckContext, MeasureSettings
 from lidaraudit.checks.facts import CloudFacts, Facts, TileFacts
 from lidaraudit.errors import AuditError, UnreadableError, blaming_the_file
-from lidaraudit.formats.tiles import Unit, open_tile
+from lidaraudit.formats.tiles import Crs, Unit, open_tile
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.results.scan import Kind
 from lidaraudit.spt.dataset.files import DataFile
@@ -29,7 +29,7 @@ SLOWEST_READ = 1e6  # bytes a second, on top of that
 # The only classes that a cache entry may hold.
 _ALLOWED = {
     (kind.__module__, kind.__name__): kind
-    for kind in (*vars(facts).values(), Unit)
+    for kind in (*vars(facts).values(), Crs, Unit)
     if isinstance(kind, type) and is_dataclass(kind)
 }
 

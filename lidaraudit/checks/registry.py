@@ -8,8 +8,8 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -47,27 +47,28 @@ SkipRule = Callable[[CheckContext], str]
 """Gives the reason why a check cannot run with these settings, or an empty string."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Check:
-    """One check of the scan. `check` takes most of these fields as its arguments."""
+    """A decorator that makes a function a check of the scan. The check has its name, with hyphens for underscores."""
 
-    function: CheckFunction
-    """It is given a `Scanned` file or the `ScannedDataset`, and the `CheckContext`."""
     scope: Scope
     severity: Severity
     """The worst that it gives. Its documentation says when it gives less."""
+    _: KW_ONLY
     advice: str
-    together: bool
+    together: bool = False
     """It is given the `ScannedDataset`, although its scope is not "dataset"."""
-    essential: bool
+    essential: bool = False
     """Every command that judges a run makes this check, on every cloud of that run."""
-    needs: Collection[Need]
+    needs: Collection[Need] = ()
     """It is skipped without these. One that goes by totals or by the majority needs "every file" to have been read."""
-    skip: SkipRule | None
+    skip: SkipRule | None = None
 
-    @cached_property
-    def name(self) -> str:
-        return self.function.__name__.replace("_", "-")
+    def __call__(self, function: CheckFunction) -> CheckFunction:
+        """The function is given a `Scanned` file or the `ScannedDataset`, and then the `CheckContext`."""
+        self.function, self.name = function, function.__name__.replace("_", "-")
+        _CHECKS[self.name] = self
+        return function
 
     @property
     def documentation(self) -> str:
@@ -102,25 +103,6 @@ class Check:
     def _finding(self, problem: Problem, path: Path) -> Finding:
         severity, advice = problem.severity or self.severity, problem.advice or self.advice
         return Finding(self.name, severity, problem.path or path, problem.message, problem.place, advice)
-
-
-def check(
-    scope: Scope,
-    severity: Severity,
-    *,
-    advice: str,
-    together: bool = False,
-    essential: bool = False,
-    needs: Collection[Need] = (),
-    skip: SkipRule | None = None,
-) -> Callable[[CheckFunction], CheckFunction]:
-    """Register a check under its function's name, with hyphens for underscores. `Check` explains the arguments."""
-
-    def register(function: CheckFunction) -> CheckFunction:
-        _CHECKS[function.__name__] = Check(function, scope, severity, advice, together, essential, needs, skip)
-        return function
-
-    return register
 
 
 def unless(found: Callable[[CheckContext], object], reason: str) -> SkipRule:

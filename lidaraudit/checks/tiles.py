@@ -9,7 +9,7 @@ from typing import Any
 
 from lidaraudit.checks.context import CheckContext, CropShape, Scanned, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, SubTile, TileFacts
-from lidaraudit.checks.registry import Problem, check, unless
+from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.errors import UnreadableError
 from lidaraudit.results.replay import Point
 from lidaraudit.spt.transforms.preprocessing import positive
@@ -17,13 +17,13 @@ from lidaraudit.wording import counted
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few tiles in metres are so thin
 _FEWEST_FOR_SPACING = 1000
-
 _POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
+
 UNLESS_CROP = unless(lambda context: context.measuring.crop, "the training chain has no radius crop")
 _UNLESS_PLANE = unless(lambda context: context.measuring.ground, "the config fits no RANSAC ground plane")
 
 
-@check(
+@Check(
     "file",
     "error",
     essential=True,
@@ -47,7 +47,7 @@ def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Pro
         yield Problem(f"The file cannot be read: {file.facts}.")
 
 
-@check("tile", "warning", advice="Write the header again, for example with `lasinfo -repair`.")
+@Check("tile", "warning", advice="Write the header again, for example with `lasinfo -repair`.")
 def header_mismatch(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The header's bounds or counts disagree with the points.
 
@@ -59,7 +59,7 @@ def header_mismatch(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
         yield Problem(f"{faults[0].upper()}{faults[1:]}.", "header")
 
 
-@check("tile", "warning", advice="Compress the tile again with a recent tool.")
+@Check("tile", "warning", advice="Compress the tile again with a recent tool.")
 def old_compression(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A LAZ tile is compressed point by point, as LASzip did before 2.0.
 
@@ -69,7 +69,7 @@ def old_compression(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
         yield Problem(tile.facts.decoder_fault, "header")
 
 
-@check("tile", "error", advice="Take the tile out of the dataset's list, or merge it into a neighbour.")
+@Check("tile", "error", advice="Take the tile out of the dataset's list, or merge it into a neighbour.")
 def empty_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A tile has fewer than 3 points.
 
@@ -79,7 +79,7 @@ def empty_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
         yield Problem(f"The tile has {counted(tile.facts.points, 'point')}; SPT needs at least {FEWEST_POINTS}.")
 
 
-@check(
+@Check(
     "tile",
     "error",
     advice="Remove the far points that stretch the tile, or cut it with `lidaraudit retile` and turn tiling off.",
@@ -107,7 +107,7 @@ def empty_subtile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
         )
 
 
-@check("tile", "warning", together=True, advice="`lidaraudit retile` cuts up large tiles and rejects small ones.")
+@Check("tile", "warning", together=True, advice="`lidaraudit retile` cuts up large tiles and rejects small ones.")
 def tile_size(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """Tiles or sub-tiles have fewer points than `min_points`, or more than `max_points`.
 
@@ -129,7 +129,7 @@ def tile_size(scanned: ScannedDataset, context: CheckContext) -> Iterator[Proble
         )
 
 
-@check("tile", "error", advice="Reproject the tile to a CRS in metres, heights included.")
+@Check("tile", "error", advice="Reproject the tile to a CRS in metres, heights included.")
 def coordinate_units(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """The coordinates are not in metres.
 
@@ -153,7 +153,7 @@ def coordinate_units(tile: ScannedTile, context: CheckContext) -> Iterator[Probl
         yield Problem(f"There is no CRS, and {guess}; SPT needs metres.", advice=advice, severity="warning")
 
 
-@check(
+@Check(
     "tile",
     "warning",
     advice="Delete these points if they are noise. `lidaraudit risk` gives the chance of a crash after preprocessing.",
@@ -172,7 +172,7 @@ def isolated_island(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
         yield island_problem(found, context.measuring.crop, "point")
 
 
-@check(
+@Check(
     "tile",
     "error",
     advice="Delete the noise below the ground, or merge a tile that is too small into a neighbour.",
@@ -199,7 +199,7 @@ def ground_fit(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
         )
 
 
-@check(
+@Check(
     "tile",
     "warning",
     advice="Use smaller tiles, or GroundElevation's `knn` or `mlp` model (SPT 2.2 and later).",
@@ -223,7 +223,7 @@ def uneven_ground(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
         )
 
 
-@check(
+@Check(
     "tile",
     "warning",
     advice="Merge it into a neighbour, or raise knn_r and graph_gap. If it has no CRS, check that it is not in feet.",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS
-from lidaraudit.checks.registry import Problem, check, unless
+from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.wording import commonest, counted
 
 _DIMENSION_NAMES = {"rgb": "colour", "intensity": "intensity"}
@@ -14,7 +14,7 @@ def _unless_label_map(context: CheckContext) -> str:
     return "" if context.label_map else "it needs --label-map, or ID2TRAINID in the config"
 
 
-@check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_unless_label_map)
+@Check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_unless_label_map)
 def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """A class code lies beyond the label map.
 
@@ -28,7 +28,7 @@ def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem
         yield Problem(f"The tile has class {codes}, but the label map ends at {length - 1}.", "classification")
 
 
-@check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_unless_label_map)
+@Check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_unless_label_map)
 def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `void_share` of a training or validation tile's points map to void.
 
@@ -44,7 +44,7 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
         yield Problem(f"{void:.1%} of the points map to void; the limit is {most:.1%}.", "classification")
 
 
-@check(
+@Check(
     "tile",
     "error",
     advice="Export the tile with that dimension, or take the feature out of the config.",
@@ -65,7 +65,7 @@ def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Prob
             yield Problem(f"Every point has the same {name}, but {reason}.", dimension, severity="warning")
 
 
-@check(
+@Check(
     "tile",
     "warning",
     together=True,
@@ -101,7 +101,7 @@ def value_range(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
             yield Problem(f"{seen}, but it is {usual}-bit in {counted(count, 'other tile')}.", "rgb", path=tile.path)
 
 
-@check("tile", "warning", advice="Remove the copies, and check that no strip was merged in twice.")
+@Check("tile", "warning", advice="Remove the copies, and check that no strip was merged in twice.")
 def duplicate_points(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `duplicate_share` of the points repeat another's position.
 

@@ -24,10 +24,12 @@ MAX_POINTS = 2**31 - 1  # SPT cannot index more
 MAX_RECORDS = 100_000  # VLRs, or EVLRs; real files have up to a few hundred
 MAX_METADATA_BYTES = 256 << 20
 MAX_COORDINATE = 1e15  # beyond this, a scale or an offset is damage
+
 _LAZ_CHUNK = 200_000  # four of LAZ's usual chunks, which decode side by side
 _CHUNK_BYTES = 64 << 20
 _POINTWISE, _LAYERED = 1, 3  # LASzip's compressors
 _VLR_BYTES, _EVLR_BYTES = 54, 60
+_CHANNELS = ("red", "green", "blue")
 
 # GeoTIFF keys
 _MODEL, _GEOGRAPHIC, _PROJECTED, _LINEAR_UNIT, _VERTICAL, _VERTICAL_UNIT = 1024, 2048, 3072, 3076, 4096, 4099
@@ -65,7 +67,7 @@ class LasReader(TileReader):
         """The owner, number, first byte and length in bytes of each EVLR."""
         self.crs = _read_crs([*header.vlrs, *self._crs_evlrs()])
         self.format_name = f"Point format {header.point_format.id}"
-        has_colour = "red" in header.point_format.dtype().names
+        has_colour = set(_CHANNELS) <= set(header.point_format.dtype().names)
         self.dimensions = frozenset({"intensity", "rgb"} if has_colour else {"intensity"})
         self._extended = header.point_format.id >= 6  # these formats have more bits for the class and the return
         self._returns: Counter[int] = Counter()
@@ -82,7 +84,7 @@ class LasReader(TileReader):
                 records = decoded[start : start + CHUNK_POINTS]
                 count_codes(self.return_numbers(records), self._returns)
                 classes = records["classification"] if self._extended else records["raw_classification"].copy() & 31
-                rgb = [records[name] for name in ("red", "green", "blue")] if "rgb" in self.dimensions else []
+                rgb = [records[name] for name in _CHANNELS] if "rgb" in self.dimensions else []
                 yield TileChunk(positions(records), classes, records["intensity"], rgb)
 
     def header_faults(self, bounds: Sequence[Sequence[float]]) -> Iterator[str]:

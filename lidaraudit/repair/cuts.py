@@ -78,11 +78,15 @@ class Fork:
 
 @dataclass
 class CutPlan:
-    """Builds the tree of one tile. A leaf is an index into `counts` and `rejections`. All islands share one leaf."""
+    """The pieces of one tile. A leaf of its tree is an index into `counts` and `rejections`. Islands share a leaf."""
 
     limits: Limits
     counts: list[int] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)
+    unsearched: str = ""
+    """Why the tile's islands could not be looked for."""
+    uncounted: int = 0
+    """Points that the file holds beyond its header's count. No reader sees them, so they are in no piece."""
 
     def build(self, points: Points) -> Fork | int:
         if points.count <= self.limits.most:

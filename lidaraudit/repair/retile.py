@@ -32,10 +32,10 @@ from lidaraudit.spt.dataset.layout import absolute, tile_place
 from lidaraudit.storage import changed, stamp
 
 REJECTED = Path("rejected")
+MAX_PIECES = 100_000  # of one tile
+
 _SIDECARS = (".prj", ".wdp")  # a CRS and waveforms, which readers find by the tile's name
 _SLOWEST = 1e5  # bytes a second, for a worker's time limit
-
-MAX_PIECES = 100_000  # of one tile
 _BATCH_BYTES = 16 << 20
 
 
@@ -46,18 +46,6 @@ class CutTask:
     source: Path
     folder: Path
     """No other task uses it. The pieces are written there as 0, 1, 2..."""
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """The result of a `CutTask`: the points in each piece, and why it is rejected, if it is."""
-
-    counts: tuple[int, ...]
-    rejections: tuple[Rejection, ...]
-    uncounted: int
-    """Points that the file holds beyond its header's count, which no reader sees."""
-    unsearched: str
-    """Why its islands could not be looked for."""
 
 
 @dataclass
@@ -90,7 +78,7 @@ class Retiling:
 
     def _cut(
         self, tasks: list[CutTask], workers: int | None, progress: Progress
-    ) -> dict[CutTask, Pieces | UnreadableError]:
+    ) -> dict[CutTask, CutPlan | UnreadableError]:
         sizes = {task: sum(stamp(task.source)[:1]) for task in tasks}
         running = Executor(workers).map_files(
             partial(cut_tile, self.limits, self.out),
@@ -106,7 +94,7 @@ class Retiling:
                 progress("Cutting tiles", len(results), len(tasks))
         return results
 
-    def _place(self, task: CutTask, folder: Path, result: Pieces) -> None:
+    def _place(self, task: CutTask, folder: Path, result: CutPlan) -> None:
         source = task.source
         for leaf, stem in enumerate(_stems(source.stem, result.rejections)):
             self._add(source, task.folder / str(leaf), folder / stem, result.counts[leaf], result.rejections[leaf])
@@ -145,17 +133,17 @@ class Retiling:
         return name
 
 
-def cut_tile(limits: Limits, out: Path, task: CutTask) -> Pieces:
+def cut_tile(limits: Limits, out: Path, task: CutTask) -> CutPlan:
     """Runs in a worker. `out` is only named in errors. A tile that needs no cut is copied as it is."""
     before = stamp(task.source)
     with open_las(task.source) as tile:
         if limits.tiles(tile.count) > MAX_PIECES:
             raise AuditError(f"{task.source} would be cut into more than {MAX_PIECES:,} tiles. Raise --max-points.")
         try:
-            plan, tree, unsearched = _plan(tile, limits)
+            plan, tree = _plan(tile, limits)
         except TooScatteredError:
-            plan, tree, _ = _plan(tile, replace(limits, island_radius=None))
-            unsearched = "its points are too scattered for that radius"
+            plan, tree = _plan(tile, replace(limits, island_radius=None))
+            plan.unsearched = "its points are too scattered for that radius"
     try:
         shutil.rmtree(task.folder, ignore_errors=True)  # a task whose worker died is run again
         task.folder.mkdir()
@@ -170,18 +158,18 @@ def cut_tile(limits: Limits, out: Path, task: CutTask) -> Pieces:
         raise AuditError(f"Cannot write {out}: {error.strerror or error}.") from error
     if changed(stamp(task.source), before):
         raise UnreadableError("it changed while it was being read")
-    return Pieces(tuple(plan.counts), tuple(plan.rejections), max(tile.least_held - tile.count, 0), unsearched)
+    return plan
 
 
-def _plan(tile: LasReader, limits: Limits) -> tuple[CutPlan, Fork | int, str]:
+def _plan(tile: LasReader, limits: Limits) -> tuple[CutPlan, Fork | int]:
     with PointStore() as store:
         for _, xyz in _batches(tile):
             store.add(xyz)
         points, unsearched = points_of(tile, store), ""
         if limits.island_radius is not None and tile.count and in_degrees(tile.crs, points):
             limits, unsearched = replace(limits, island_radius=None), "its coordinates are in degrees"
-        plan = CutPlan(limits)
-        return plan, plan.build(points), unsearched
+        plan = CutPlan(limits, unsearched=unsearched, uncounted=max(tile.least_held - tile.count, 0))
+        return plan, plan.build(points)
 
 
 def _write_pieces(task: CutTask, plan: CutPlan, tree: Fork) -> None:
@@ -217,8 +205,8 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _is_cut(result: Pieces | UnreadableError) -> bool:
-    return isinstance(result, Pieces) and _tiles_among(result.rejections) > 1
+def _is_cut(result: CutPlan | UnreadableError) -> bool:
+    return isinstance(result, CutPlan) and _tiles_among(result.rejections) > 1
 
 
 def _tiles_among(rejections: Sequence[Rejection]) -> int:

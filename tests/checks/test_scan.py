@@ -34,8 +34,8 @@ def test_the_docs_page_is_current():
 def test_a_new_module_of_checks_needs_no_entry_elsewhere():
     shutil.copytree(ROOT / "lidaraudit", "lidaraudit")
     Path("lidaraudit/checks/mine.py").write_text(
-        "from lidaraudit.checks.registry import Problem, check\n"
-        "@check('tile', 'error', advice='Add points.')\n"
+        "from lidaraudit.checks.registry import Check, Problem\n"
+        "@Check('tile', 'error', advice='Add points.')\n"
         "def my_check(tile, context):\n"
         "    yield Problem(f'It has {tile.facts.points} points.')\n"
     )

@@ -25,6 +25,13 @@ def test_chunks_are_the_records_of_every_point_format(suffix):
         assert read(path).tobytes() == laspy.read(path).points.array.tobytes()
 
 
+def test_an_extra_dimension_named_red_is_not_colour():
+    las = laspy.read(tile("a.las"))
+    las.add_extra_dim(laspy.ExtraBytesParams("red", "u2"))
+    las.write("a.las")
+    assert not scan("a.las").findings
+
+
 @needs_reference
 def test_the_public_files_give_the_expected_counts_and_units():
     with (REFERENCE / "las" / "expected.tsv").open() as table:

@@ -17,7 +17,6 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.replay import Point
 
 POINTS_IN_MEMORY = 16_000_000  # 12 bytes each; the rest go to a temporary file
-
 MAX_CELLS = 3_000_000  # bounds the memory that scattered points can take
 _SORTED_AT_ONCE = 1_000_000
 

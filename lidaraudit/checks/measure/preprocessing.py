@@ -46,7 +46,8 @@ def failed_ground_fit(points: Points, ground: GroundFilter, voxel: float, origin
 
 def relief(cells: Cells) -> tuple[float, Point]:
     """How many metres the terrain rises and falls about its best plane, and a place that is far from that plane."""
-    points, bottoms = cells.grid.points, cells.keys[run_starts(cells.keys // cells.grid.shape[2])]
+    points = cells.grid.points
+    bottoms = cells.keys[run_starts(cells.keys // cells.grid.shape[2])]
     index = _patch_minima(np.stack(np.unravel_index(bottoms, cells.grid.shape), axis=1), cells.grid.shape)
     if not len(index):
         return 0.0, points.world(points.low)

@@ -94,6 +94,7 @@ def _looks_like_degrees(points: Points) -> bool:
 
 
 def _with_parts(facts: TileFacts, points: Points, settings: MeasureSettings) -> TileFacts:
+    """Add the facts of each sub-tile, and the ground that they cover."""
     origin = next(iter(points))[:, 0].astype(np.int64)
     parts, covered, unmeasured = [], np.zeros((COVER, COVER), bool), ""
     for name, part in zip(subtile_ids("", settings.tiling), cut_subtiles(points, settings.tiling), strict=True):
@@ -119,6 +120,7 @@ def _with_parts(facts: TileFacts, points: Points, settings: MeasureSettings) -> 
 
 
 def _finest_cells(points: Points) -> Cells:
+    """The cells of the finest grid that stays within `MAX_CELLS`."""
     for metres in _CELL_SIZES:
         with suppress(TooScatteredError):
             return Cells.of(points, metres)
