@@ -1,9 +1,10 @@
-"""The package's exceptions, and how to tell a fault of the data from a fault of the machine."""
+"""The exit statuses and exceptions, and how to tell a fault of the data from a fault of the machine."""
 
 import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 
 # Only Python itself raises MemoryError. These are the words of torch, C++, the threads and the library loader.
 _NO_MEMORY = (
@@ -25,6 +26,16 @@ _DEVICE_WORDS = re.compile(
 )
 
 
+class Status(IntEnum):
+    """The exit status."""
+
+    PASSED = 0
+    FAILED = 1
+    ERROR = 2
+    """The job could not be done, or its verdict is incomplete."""
+    INTERRUPTED = 130
+
+
 class AuditError(Exception):
     """The tool cannot do its job: bad usage, a bad config or no input. Exit status 2."""
 
@@ -39,49 +50,8 @@ class UnreadableError(Exception):
 class DeviceError(Exception):
     """The GPU cannot do the job, though the CPU may. The message gives the cause alone.
 
-    It is no `AuditError`, since code that goes on after one of those must not go on after this.
+    It is not an `AuditError`, since code that goes on after one of those must not go on after this.
     """
-
-
-def device_fault(error: BaseException) -> str:
-    """The cause in one line when the GPU is at fault, and otherwise an empty string."""
-    if isinstance(error, DeviceError):
-        return str(error)
-    if isinstance(error, AuditError) or is_out_of_memory(error):
-        return ""
-    worded = isinstance(error, RuntimeError | TypeError) and _DEVICE_WORDS.search(str(error))
-    if worded or type(error).__name__ in _DEVICE_ERRORS:
-        return first_sentence(error)
-    return device_fault(error.__cause__) if error.__cause__ else ""
-
-
-def unusable_device(name: str, cause: str) -> AuditError:
-    """For a GPU that was asked for by name, where the CPU must not take over unasked."""
-    return AuditError(f"The device {name} could not be used: {cause}. Use --device cpu.")
-
-
-def first_sentence(error: BaseException) -> str:
-    """Torch follows the cause with advice on debugging."""
-    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(". ") or type(error).__name__
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the host's memory ran out. A full GPU is a `device_fault`."""
-    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
-        return True
-    worded = any(words in f"{type(error).__name__}: {error}" for words in _NO_MEMORY)
-    return worded or (error.__cause__ is not None and is_out_of_memory(error.__cause__))  # scipy rewords it
-
-
-@contextmanager
-def blaming_the_file() -> Iterator[None]:
-    """Content that nobody foresaw must not end the run, and must not pass."""
-    try:
-        yield
-    except (UnreadableError, AuditError, MemoryError, ImportError):
-        raise
-    except Exception as error:
-        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error
 
 
 class StepError(Exception):
@@ -90,3 +60,44 @@ class StepError(Exception):
     def __init__(self, message: str, level: int | None = None, key: str = "", *, missing: bool = False) -> None:
         super().__init__(message)
         self.level, self.key, self.missing = level, key, missing
+
+
+def device_fault(error: BaseException) -> str:
+    """The cause in one line when the GPU is at fault, and otherwise an empty string."""
+    if isinstance(error, DeviceError):
+        return str(error)
+    if isinstance(error, AuditError) or is_out_of_memory(error):
+        return ""
+    words_match = isinstance(error, RuntimeError | TypeError) and _DEVICE_WORDS.search(str(error))
+    if words_match or type(error).__name__ in _DEVICE_ERRORS:
+        return first_sentence(error)
+    return device_fault(error.__cause__) if error.__cause__ else ""
+
+
+def unusable_device(name: str, cause: str) -> AuditError:
+    """The error for a GPU that the user asked for by name, so that the CPU must not take over."""
+    return AuditError(f"The device {name} could not be used: {cause}. Use --device cpu.")
+
+
+def first_sentence(error: BaseException) -> str:
+    """The first sentence of the message, without the advice on debugging that torch adds."""
+    return re.split(r"\.\s|\n", str(error).strip())[0].rstrip(". ") or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the host's memory ran out. A full GPU is a `device_fault`."""
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return True
+    words_match = any(words in f"{type(error).__name__}: {error}" for words in _NO_MEMORY)
+    return words_match or (error.__cause__ is not None and is_out_of_memory(error.__cause__))  # scipy rewords it
+
+
+@contextmanager
+def blaming_the_file() -> Iterator[None]:
+    """Turn an unexpected exception into `UnreadableError`, so that an odd file neither ends the run nor passes."""
+    try:
+        yield
+    except (UnreadableError, AuditError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise UnreadableError(f"its content could not be checked ({type(error).__name__}: {error})") from error

@@ -1,4 +1,4 @@
-"""How long jobs tell their caller how far they are."""
+"""The callback through which a long job reports its progress."""
 
 from collections.abc import Callable
 

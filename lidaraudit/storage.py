@@ -1,4 +1,4 @@
-"""Output that appears whole or not at all, and what the caches share."""
+"""Writes files and folders atomically, and tells the caches where to live and when a file has changed."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ Stamp = tuple[int, ...]
 
 
 def stamp(path: Path) -> Stamp:
-    """What changes when a file does, even if its modification time is put back. Empty when it is gone."""
+    """Numbers that change when a file does, even if its modification time is put back. Empty when it is gone."""
     try:
         status = path.stat()
     except OSError:
@@ -39,7 +39,7 @@ def cache_folder() -> Path:
 
 
 def source_checksum(*packages: str) -> str:
-    """Installs from different commits have one version number, but may compute differently."""
+    """A checksum of these packages' code. Different commits share a version number, but may compute differently."""
     sources = sorted(file for name in packages for file in (Path(__file__).parent / name).rglob("[!.]*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
@@ -83,12 +83,12 @@ def new_folder(target: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `target` only once the block has ended well."""
     real = Path(os.path.realpath(target))
     # A mounted volume cannot be replaced, nor the working folder without stranding the shell that is in it.
-    fixed = os.path.ismount(real) or real == Path.cwd()
-    with draft_beside(real, inside=fixed) as draft:
+    in_place = os.path.ismount(real) or real == Path.cwd()
+    with draft_beside(real, inside=in_place) as draft:
         require_unused(target)
         draft.mkdir()
         yield draft
-        if fixed:
+        if in_place:
             _move_up(draft)
         else:
             draft.rename(real)
@@ -117,7 +117,7 @@ def require_unused(target: Path) -> None:
 
 
 def _is_draft(path: Path) -> bool:
-    """One that a killed run left inside a folder which could not be replaced."""
+    """Whether it is a draft that a killed run left inside a folder which could not be replaced."""
     return path.match(".lidaraudit-*.partial")
 
 

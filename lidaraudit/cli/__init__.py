@@ -10,10 +10,8 @@ import click
 
 from lidaraudit import __version__
 from lidaraudit.cli.commands import COMMANDS
-from lidaraudit.cli.interrupts import clean_interrupts
-from lidaraudit.cli.output import complain, write
-from lidaraudit.errors import AuditError
-from lidaraudit.results.audit import Status
+from lidaraudit.cli.console import clean_interrupts, complain, write
+from lidaraudit.errors import AuditError, Status
 
 
 @click.group(
@@ -33,17 +31,19 @@ def lidaraudit(context: click.Context) -> None:
 
 
 def main() -> NoReturn:
-    """Left to itself, click exits 1 on Ctrl-C and on a bug, which would read as findings."""
+    """Run the command line and exit. Click alone would exit 1 on Ctrl-C and on a bug, which would read as findings."""
     try:
         with clean_interrupts():
             status = lidaraudit.main(prog_name="lidaraudit", standalone_mode=False)
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "lidaraudit"
-        status = complain(AuditError(f"{error.format_message()} See '{command} --help'.")).status
+        complain(AuditError(f"{error.format_message()} See '{command} --help'."))
+        status = Status.ERROR
     except (click.Abort, KeyboardInterrupt):
         status = Status.INTERRUPTED
     except BaseException as error:
         if isinstance(error, SystemExit):
             raise
-        status = complain(error).status
+        complain(error)
+        status = Status.ERROR
     sys.exit(int(status or 0))

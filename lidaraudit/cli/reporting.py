@@ -1,81 +1,157 @@
-"""What every command that reports has in common."""
+"""Runs a command, shows its progress and writes its report. It is imported only once a command runs."""
 
-import functools
 import os
+import shutil
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-import click
+from lidaraudit.cli.console import clean_interrupts, complain, write
+from lidaraudit.errors import AuditError, Status
+from lidaraudit.progress import Progress
+from lidaraudit.report.document import Fields, Line, Section
+from lidaraudit.report.formats import FORMATS, as_summary, write_html, write_unfinished_html
+from lidaraudit.report.json_report import JSON_SCHEMA, as_json
+from lidaraudit.report.parts import compose
+from lidaraudit.report.text import Terminal
+from lidaraudit.results.audit import Audit, Verdict
+from lidaraudit.settings.file import find_settings, load_settings
+from lidaraudit.settings.options import CASES_FOLDER, options_of
 
-from lidaraudit.cli.interrupts import clean_interrupts
-from lidaraudit.cli.output import complain, show_progress, terminal, write
-from lidaraudit.errors import AuditError
-from lidaraudit.results.audit import Audit, Status, Verdict
+MAX_WIDTH = 120
+LOG_SECONDS = 15.0
 
 
-def reports(work: Callable[..., Audit]) -> Callable[..., Status]:
-    """Turn a function of `progress` and its flags into a command with `--format`, `--html` and an exit status.
+class LogProgress:
+    """Shows progress in a log: a plain line when a stage starts, and then one every `LOG_SECONDS`."""
 
-    However the work ends, the report that was asked for says so: a pipeline never reads an empty or a stale one.
+    def __init__(self) -> None:
+        self._stages: set[str] = set()
+        self._shown = 0.0
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if stage not in self._stages or now - self._shown >= LOG_SECONDS:
+            self._stages.add(stage)
+            self._shown = now
+            write(f"{stage}: {done:,} of {total:,}\n", sys.stderr)
+
+
+def run_and_report(command: str, style: str, html: str | None, **flags: Any) -> Status:
+    """Call the command's function in `api.py`, and write the reports that were asked for.
+
+    However the work ends, those reports say so: a pipeline never reads an empty or a stale one.
     """
+    page = None
+    try:
+        if html is not None:
+            # A name that cannot be used fails before the work, and a run that is killed leaves no old verdict behind.
+            write_unfinished_html(Path(html))
+            page = Path(html)
+        with clean_interrupts(), show_progress() as progress:
+            audit = _call_api(command, flags, progress)
+        if audit.error:
+            complain(AuditError(audit.error))
+    except KeyboardInterrupt:
+        audit = Audit(command, interrupted=True)
+    except BaseException as error:  # A panic in a Rust library is not an Exception.
+        audit = Audit(command, error=complain(error))
+    if page is not None:
+        audit = _write_page(audit, page)
+    _show(audit, style)
+    return audit.status
 
-    @click.option(
-        "--format",
-        "style",
-        type=click.Choice(["text", "json", "junit", "github"], case_sensitive=False),
-        default="text",
-        help="The report on standard output.  [default: text]",
+
+def show_checks(name: str | None, style: str) -> None:
+    """List every check, or explain the one that is named."""
+    from lidaraudit.checks.registry import SCOPE_TITLES, all_checks, find_check
+
+    checks = all_checks() if name is None else (find_check(name),)
+    if style == "json":
+        keys = ("name", "severity", "scope", "summary", "documentation", "advice")
+        described = [{key: getattr(check, key) for key in keys} for check in checks]
+        text = as_json({"schema": JSON_SCHEMA, "checks": described})
+    elif name is None:
+        width = max(len(check.name) for check in checks)
+        sections = []
+        for scope, title in SCOPE_TITLES.items():
+            pairs = [(f"{c.name:{width}}  {c.severity:7}", c.summary) for c in checks if c.scope == scope]
+            sections.append(Section(title, [Fields(pairs)]))
+        text = "\n".join(map(_terminal().section, sections))
+    else:
+        [check] = checks
+        paragraphs = [*check.documentation.split("\n\n"), f"What to do: {check.advice}"]
+        lines = [Line(line) for paragraph in paragraphs for line in ("", " ".join(paragraph.split()))]
+        text = _terminal().section(Section(f"{check.name} ({check.severity})", lines, check.severity))
+    write(text, sys.stdout)
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    """Progress bars when standard error is a terminal, and plain lines when it is not."""
+    if not _is_terminal(sys.stderr):
+        yield LogProgress()
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.completed:,} of {task.total:,}"),
+        progress.TimeRemainingColumn(),
     )
-    @click.option("--html", metavar="FILE", help="Also write the report as one HTML page.")
-    @functools.wraps(work)
-    def command(style: str, html: str | None, **flags: Any) -> Status:
-        name, page = work.__name__, None
-        try:
-            page = None if html is None else _claim_page(Path(html))
-            with clean_interrupts(), show_progress() as progress:
-                audit = work(progress, **flags)
-            if audit.error:
-                complain(AuditError(audit.error))
-        except KeyboardInterrupt:
-            audit = Audit(name, interrupted=True)
-        except BaseException as error:  # A panic in a Rust library is not an Exception.
-            audit = complain(error, name)
-        if page is not None:
-            audit = _write_page(audit, page)
-        _show(audit, style)
-        return audit.status
+    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+        tasks: dict[str, progress.TaskID] = {}
 
-    return command
+        def advance(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage, total=total)
+            bar.update(tasks[stage], completed=done, total=total)
+
+        yield advance
 
 
-def _claim_page(file: Path) -> Path:
-    """A name that cannot be used fails before the work, and a run that is killed leaves no old verdict behind."""
-    from lidaraudit.report.formats import write_unfinished_html
+def _call_api(command: str, flags: dict[str, Any], progress: Progress) -> Audit:
+    from lidaraudit import api  # here, so that a failure to load its libraries is reported like any other
 
-    write_unfinished_html(file)
-    return file
+    if command == "reproduce":  # it takes no settings, and shows no progress
+        return api.reproduce(flags["case"], device=flags["device"] or "auto", spt=flags["spt"], python=flags["python"])
+    return getattr(api, command)(progress=progress, **_keywords(command, flags))
+
+
+def _keywords(command: str, flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, and the settings file, as keywords of the API."""
+    given = {name: value for name, value in flags.items() if value is not None and value != ()}
+    file, isolated = given.pop("settings", None), given.pop("no_settings")
+    if file is not None and isolated:
+        raise AuditError("Give --settings or --no-settings, not both.")
+    if file is None and not isolated:
+        file = find_settings()
+    given["settings"] = None if file is None else load_settings(Path(file))
+    if "thresholds" in given:
+        given["thresholds"] = dict(pair.partition("=")[::2] for pair in given.pop("thresholds"))
+    if "out" in options_of(command):  # the API writes no case unless it is asked to, and the command line always does
+        stored = given["settings"].values if given["settings"] else {}
+        given.setdefault("out", stored.get("out", CASES_FOLDER))
+        given["command_line"] = ("lidaraudit", *sys.argv[1:])
+    return given
 
 
 def _write_page(audit: Audit, file: Path) -> Audit:
-    from lidaraudit.report.formats import write_html
-
     try:
         write_html(audit, file)
     except KeyboardInterrupt:
         return replace(audit, interrupted=True)
     except Exception as error:
-        return replace(audit, error=f"{audit.error} {complain(error).error}".strip())
+        return replace(audit, error=f"{audit.error} {complain(error)}".strip())
     return audit
 
 
 def _show(audit: Audit, style: str) -> None:
-    from lidaraudit.report.compose import compose
-    from lidaraudit.report.formats import FORMATS
-    from lidaraudit.report.github import as_summary
-
     report = compose(audit)
     if style != "text":
         if audit.verdict is Verdict.INCOMPLETE:  # The report may go to a file, and a log must still say why.
@@ -83,10 +159,20 @@ def _show(audit: Audit, style: str) -> None:
                 complain(AuditError(f"Incomplete. {entry.message}"))
         write(FORMATS[style](report), sys.stdout)
     elif report.sections or not audit.error:
-        write(terminal().report(report), sys.stdout)
+        write(_terminal().report(report), sys.stdout)
     if style == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         try:
             with Path(summary).open("a", encoding="utf-8") as file:
                 file.write(as_summary(report))
         except OSError as error:
             raise AuditError(f"Cannot write the step summary {summary}: {error.strerror}.") from None
+
+
+def _terminal() -> Terminal:
+    live = _is_terminal(sys.stdout)
+    colour = not os.environ.get("NO_COLOR") and (live or os.environ.get("FORCE_COLOR", "") not in ("", "0"))
+    return Terminal(colour, min(shutil.get_terminal_size().columns, MAX_WIDTH) if live else None)
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"

@@ -1,4 +1,4 @@
-"""An audit as text, JSON, JUnit XML, GitHub annotations or HTML.
+"""Turns an audit into text, JSON, JUnit XML, GitHub annotations or HTML.
 
-`parts/` decides what is said, once. The modules beside it decide how each format says it.
+`parts/` decides what is said, once, in the blocks of `document.py`. The other modules decide how each format says it.
 """

@@ -1,10 +1,10 @@
-"""A case's `map.png`: the cloud from above, with the crop and the nodes to blame."""
+"""Draws a case's `map.png`: the cloud from above, with the crop and the nodes to blame."""
 
 from pathlib import Path
 
 import numpy as np
 
-from lidaraudit.report.parts.failures import fault, origin
+from lidaraudit.report.parts.replay import failure_phrase
 from lidaraudit.results.replay import Case
 
 _MOST_DRAWN = 40_000  # more points than this only paint the same pixels
@@ -29,7 +29,7 @@ def draw_map(case: Case, cloud: np.ndarray, kept: np.ndarray, blamed: np.ndarray
         axes.plot(*np.array(centres)[:, :2].T, "+", markersize=12, color="black", label="Crop centre")
     for x, y, _ in centres if case.radius else ():
         axes.add_artist(Circle((x, y), case.radius or 0, fill=False, color="black", linestyle="--", linewidth=0.8))
-    axes.set_title(f"{fault(case.failure)} {origin(case.failure)}", fontsize=10, parse_math=False)
+    axes.set_title(failure_phrase(case.failure), fontsize=10, parse_math=False)
     axes.ticklabel_format(useOffset=False, style="plain")
     axes.locator_params(nbins=5)
     axes.tick_params(labelsize=8)

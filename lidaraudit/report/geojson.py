@@ -1,4 +1,4 @@
-"""The dangerous crop centres, for QGIS or any other GIS."""
+"""Writes the dangerous crop centres as GeoJSON, for QGIS or any other GIS."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ _NAME = "lidaraudit dangerous crop centres"
 
 
 def write_geojson(risk: RiskResult, file: Path) -> None:
-    """In the clouds' world coordinates. GDAL reads the `crs` member, though RFC 7946 has dropped it."""
+    """Write them in world coordinates. GDAL reads the `crs` member, though RFC 7946 has dropped it."""
     document: dict[str, Any] = {"type": "FeatureCollection", "name": _NAME}
     if risk.crs and risk.crs.startswith("EPSG:"):
         document["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:{risk.crs.replace(':', '::')}"}}

@@ -1,4 +1,4 @@
-"""The report for scripts."""
+"""Writes results as strict JSON, for the report that scripts read and for the files that commands leave."""
 
 import json
 import math
@@ -8,7 +8,9 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from lidaraudit.report.words import encodable
+from lidaraudit.wording import encodable
+
+JSON_SCHEMA = 1
 
 
 def as_json(value: Any) -> str:
@@ -17,7 +19,7 @@ def as_json(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Results as values that a strict JSON parser takes."""
+    """The value as dicts, lists, strings and finite numbers."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, str | Path):

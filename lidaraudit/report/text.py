@@ -1,4 +1,4 @@
-"""The report for a terminal or a log."""
+"""Renders a report as text, for a terminal or a log."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,8 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from lidaraudit.report.compose import Report
-from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Note, Section, Table
-from lidaraudit.report.words import inert, printable, shell
+from lidaraudit.report.document import Block, Bullets, Command, Fields, Line, Note, Report, Section, Table
+from lidaraudit.wording import printable, safe_in_log, shell
 
 _INDENT = "  "
 _SCREEN_LINES = 30
@@ -26,6 +25,8 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Terminal:
+    """Lays out text for one destination, with its colour and width."""
+
     colour: bool = False
     width: int | None = None
     """None never wraps, so that a log can be searched."""
@@ -93,4 +94,4 @@ def _align(table: Table) -> Iterator[str]:
 
 
 def _finish(lines: list[str]) -> str:
-    return inert("".join(f"{line.rstrip()}\n" for line in lines))
+    return safe_in_log("".join(f"{line.rstrip()}\n" for line in lines))

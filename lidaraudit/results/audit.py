@@ -1,26 +1,17 @@
-"""Everything that one command found, and the verdict that follows from it."""
+"""The result of a command, and the verdict that follows from it."""
 
 from dataclasses import dataclass, replace
-from enum import Enum, IntEnum
+from enum import Enum
 from itertools import chain
 from pathlib import Path
 
+from lidaraudit.errors import Status
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.results.scan import ScanResult
 from lidaraudit.settings.values import Severity
-
-
-class Status(IntEnum):
-    """The exit status."""
-
-    PASSED = 0
-    FAILED = 1
-    ERROR = 2
-    """The job could not be done, or its verdict is incomplete."""
-    INTERRUPTED = 130
 
 
 class Verdict(str, Enum):
@@ -44,7 +35,7 @@ _STATUS = {
 
 @dataclass(frozen=True, order=True)
 class BaselineKey:
-    """What makes a finding the same one in a later run. Messages are left out: their figures drift."""
+    """Identifies a finding across runs. The message is left out, since its figures may change."""
 
     path: str
     """Below the dataset's folder, so that the dataset and the checkout can both move."""
@@ -55,6 +46,8 @@ class BaselineKey:
 
 @dataclass(frozen=True)
 class BaselineUse:
+    """What the baseline file did in one run."""
+
     file: Path
     accepted: tuple[Finding, ...]
     stale: tuple[BaselineKey, ...]
@@ -63,6 +56,8 @@ class BaselineUse:
 
 @dataclass(frozen=True)
 class Audit:
+    """Everything that one command found. Every function of the API returns one."""
+
     command: str
     findings: tuple[Finding, ...] = ()
     """Those that count: after severities, ignores and the baseline. Errors come first."""
@@ -92,6 +87,7 @@ class Audit:
     """What `reproduce` needs to run this replay's cases."""
 
     def leaving_out(self, *sentences: str) -> "Audit":
+        """A copy with these sentences added to `not_checked`."""
         return replace(self, not_checked=tuple(dict.fromkeys((*self.not_checked, *sentences))))
 
     def fails_on(self, finding: Finding) -> bool:

@@ -9,7 +9,6 @@ from lidaraudit.wording import counted
 LIST_FLAGS = ("--clouds", "clouds.txt")
 WRITE_LIST = "write the id of every cloud that SPT trains on in clouds.txt, one on each line"
 
-
 Place = tuple[int, str]
 """A level and a key."""
 
@@ -41,7 +40,7 @@ class Unknown:
 
 
 def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> Unknown:
-    """The run passes as counted, but would not with `size` clouds in its last batch."""
+    """The unknown for a run that passes with the clouds on disk, but would not with `size` in its last batch."""
     reason = (
         f"SPT takes its clouds from a list in Python, which may not be the {clouds:,} on disk. If its last batch held "
         f"{counted(size, 'cloud')}, {harm}{f', because of {blamed}' if blamed else ''}."

@@ -15,11 +15,11 @@ class Pruned:
     """What one training cloud lost."""
 
     path: Path
-    """Of the original."""
+    """The original file."""
     superpoints: int
     voxels: int
     points: int
-    """Of the raw tile. Voxels stand in where the cloud has neither labels nor links to its points."""
+    """Points of the raw tile, or voxels when the cloud has neither labels nor links to its points."""
     points_before: int
     by_class: Mapping[str, int]
     """Points by training id, or "void"."""
@@ -35,25 +35,27 @@ class Exclusion:
     id: str
     split: str
     share: float
-    """Of the risk that is left."""
+    """Its share of the risk that is left."""
     reason: str
 
 
 @dataclass(frozen=True)
 class FixResult:
+    """What `fix` changed, and the risk before and after."""
+
     out: Path | None
     """None for a dry run."""
     dataset: Path | None
     """The copy, at or below `out`."""
     data_dir: Path | None
-    """For SPT. None when the clouds were not in a dataset tree."""
+    """The `data_dir` to give SPT. None when the clouds were not in a dataset tree."""
     pruned: tuple[Pruned, ...]
     kept_share: float
-    """Of the training clouds' voxels."""
+    """The share of the training clouds' voxels that was kept."""
     dropped_level: int | None
     excluded: tuple[Exclusion, ...]
     risk_before: Chance
-    """Of a crash over the whole run."""
+    """The chance of a crash over the whole run."""
     risk_after: Chance
 
 
@@ -71,6 +73,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class RetileResult:
+    """The files that `retile` wrote, kept and rejected."""
+
     out: Path
     min_points: int
     max_points: int

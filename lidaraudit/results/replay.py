@@ -42,6 +42,8 @@ class StepCounts:
 
 @dataclass(frozen=True)
 class Centre:
+    """The centre of one crop in a batch."""
+
     cloud: int
     """Its cloud's place in the batch."""
     world: Point
@@ -83,6 +85,8 @@ class Cause:
 
 @dataclass(frozen=True)
 class CloudTally:
+    """How often the training batches that held one cloud failed."""
+
     path: Path
     batches: int
     """The training batches that it was in."""
@@ -112,6 +116,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class Spread:
+    """How one size varies over batches."""
+
     median: float
     p99: float
     largest: int
@@ -129,6 +135,8 @@ class BatchSizes:
 
 @dataclass(frozen=True)
 class ReplayResult:
+    """What a replay ran, and how often its batches failed."""
+
     seed: int
     device: str
     generation: int

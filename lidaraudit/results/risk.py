@@ -32,11 +32,11 @@ class Chance:
         return self.estimate if self.seen else self.high
 
     def repeated(self, times: float) -> "Chance":
-        """Of happening at least once in that many independent tries."""
+        """The chance of happening at least once in that many independent tries."""
         return Chance(*(-math.expm1(times * math.log1p(-p)) if p < 1 else 1.0 for p in self._figures))
 
     def either(self, other: "Chance") -> "Chance":
-        """Of this or an independent event."""
+        """The chance of this or an independent event."""
         return Chance(*(min(p + q * (1 - p), 1.0) for p, q in zip(self._figures, other._figures, strict=True)))
 
     def against(self, limit: float) -> RiskVerdict:
@@ -49,20 +49,24 @@ class Chance:
 
 @dataclass(frozen=True)
 class DangerousCentre:
+    """A node at which a crop can start and then fail."""
+
     level: int
     node: int
     """Its row at that level, as stored in the file."""
     world: Point
     chance: float
-    """That a batch made of its crop alone would fail, silently or not."""
+    """The chance that a batch made of its crop alone would fail, silently or not."""
 
 
 @dataclass(frozen=True)
 class CloudRisk:
+    """One cloud's part in the risk."""
+
     path: Path
     split: str
     share: float
-    """Of the crashes that the run is expected to meet."""
+    """Its share of the crashes that the run is expected to meet."""
     centres: tuple[DangerousCentre, ...] = ()
     """The most dangerous first."""
     outline: tuple[tuple[float, float], ...] = ()
@@ -71,6 +75,8 @@ class CloudRisk:
 
 @dataclass(frozen=True)
 class CauseRisk:
+    """The share of the risk that comes from one kind of failure."""
+
     split: str
     failure: Failure
     share: float
@@ -78,6 +84,8 @@ class CauseRisk:
 
 @dataclass(frozen=True)
 class Remedy:
+    """A change that lowers the risk, and the risk that was measured after it."""
+
     name: str
     kind: RemedyKind
     summary: str
@@ -99,10 +107,12 @@ class LastBatchRisk:
 
 @dataclass(frozen=True)
 class RiskResult:
+    """The forecast for one training run."""
+
     epochs: int
     max_risk: float
     per_epoch: Chance
-    """Of at least one crash, in training or in validation."""
+    """The chance of at least one crash, in training or in validation."""
     per_run: Chance
     """Over all the epochs and the test that follows them."""
     silent: Chance = Chance()
@@ -122,7 +132,7 @@ class RiskResult:
     """Of the other sizes that were asked about, the first with which the run is not shown to be below the limit."""
     seed: int = 0
     crs: str | None = None
-    """Of the centres' world coordinates, where raw tiles tell."""
+    """The CRS of the centres' world coordinates, when raw tiles give it."""
     interrupted: bool = False
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
@@ -152,7 +162,7 @@ class RiskResult:
 
     @property
     def median_epoch(self) -> int | None:
-        """By which half of all runs have crashed, counted from 1. A lower bound when no trial failed."""
+        """The epoch by which half of all runs have crashed, counted from 1. A lower bound when no trial failed."""
         chance = self.per_epoch.value
         if chance >= 1:
             return 1

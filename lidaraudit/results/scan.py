@@ -13,6 +13,8 @@ Footprint = tuple[float, float, float, float]
 
 @dataclass(frozen=True)
 class FileSummary:
+    """What one tile or cloud holds."""
+
     path: Path
     split: str
     kind: Kind
@@ -64,6 +66,8 @@ class Skipped:
 
 @dataclass(frozen=True)
 class ScanResult:
+    """The findings of a scan, and a summary of the files that it read."""
+
     findings: tuple[Finding, ...]
     """Errors first, then by check and path."""
     files: tuple[FileSummary, ...]

@@ -11,7 +11,7 @@ import pytest
 from junitparser import JUnitXml
 
 from lidaraudit.checks.registry import all_checks
-from lidaraudit.cli import output as progress
+from lidaraudit.cli import reporting
 from tests.cli.running import COMMAND, FORMATS, clouds, damaged, spawn
 
 # Each name, and how it is shown.
@@ -118,8 +118,8 @@ def test_a_log_gets_a_plain_line_now_and_then(monkeypatch):
     log, clock = io.TextIOWrapper(io.BytesIO()), iter(range(100))
     with monkeypatch.context() as patch:
         patch.setattr("sys.stderr", log)
-        patch.setattr(progress.time, "monotonic", lambda: next(clock))
-        with progress.show_progress() as show:
+        patch.setattr(reporting.time, "monotonic", lambda: next(clock))
+        with reporting.show_progress() as show:
             for done in range(40):
                 show("Scanning", done, 2000)
     assert log.buffer.getvalue() == b"Scanning: 0 of 2,000\nScanning: 15 of 2,000\nScanning: 30 of 2,000\n"

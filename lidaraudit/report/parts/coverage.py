@@ -1,15 +1,41 @@
-"""What the verdict leaves out: findings that were set aside, and whatever was not checked."""
+"""What the report says about the limits of its verdict: what is unknown, set aside or not checked."""
 
 from collections.abc import Iterator
 
-from lidaraudit.report.document import Bullets, Entry, Line, Part, Section
-from lidaraudit.results.audit import Audit
-from lidaraudit.wording import counted, joined
+from lidaraudit.report.document import Block, Bullets, Command, Entry, Line, Part, Section
+from lidaraudit.results.audit import Audit, Verdict
+from lidaraudit.wording import counted, joined, shell
 
 STALE_SHOWN = 5
 
+_REPEATABLE = ("--set", "--harmless")
 
-def describe(audit: Audit) -> Part:
+
+def describe_unknowns(audit: Audit) -> Part:
+    """What is unknown and could change the verdict, each with the command that settles it."""
+    unknowns = audit.incomplete
+    blocks: list[Block] = []
+    entries, settle = [], []
+    for number, unknown in enumerate(unknowns, 1):
+        words = _with_flags(audit.rerun, unknown.flags)
+        blocks += [Line(unknown.reason), Command(unknown.remedy, words)]
+        message = f"{unknown.reason} {unknown.remedy}: {shell(words)}"
+        entries.append(Entry("incomplete", f"unknown ({number})", "warning", message))
+        settle.append({"action": unknown.remedy, "command": shell(words)})
+    verdict = []
+    if audit.verdict is Verdict.INCOMPLETE:
+        verdict.append(unknowns[0].reason)
+        if len(unknowns) > 1:
+            verdict.append(f"That is one of {counted(len(unknowns), 'unknown')}, listed below.")
+        else:
+            del blocks[0]  # The verdict has just said it.
+    sections = [Section("To settle", blocks, "warning")] if blocks else []
+    data = {"incomplete": [unknown.reason for unknown in unknowns], "settle": settle}
+    return Part(verdict, sections, entries=entries, data=data)
+
+
+def describe_left_out(audit: Audit) -> Part:
+    """The findings that were set aside, and whatever was not checked."""
     aside = list(_set_aside(audit))
     sections = [Section("Set aside", [Bullets(aside)])] if aside else []
     entries = [Entry("coverage", "set aside", "skipped", " ".join(aside))] if aside else []
@@ -30,6 +56,14 @@ def describe(audit: Audit) -> Part:
     if audit.scan:
         data |= {"ignored": audit.ignored, "baseline": audit.baseline}
     return Part(sections=sections, entries=entries, data=data)
+
+
+def _with_flags(words: tuple[str, ...], flags: tuple[str, ...]) -> tuple[str, ...]:
+    """The command with these flags added. A flag with a value replaces the user's own."""
+    if len(flags) == 2 and flags[0] in words and flags[0] not in _REPEATABLE:
+        at = words.index(flags[0])
+        words = (*words[:at], *words[at + 2 :])
+    return (*words, *flags)
 
 
 def _set_aside(audit: Audit) -> Iterator[str]:

@@ -1,23 +1,25 @@
-"""What `fix` took out, and how to train on what it wrote. The risk that is left has its own part."""
+"""What the report says about the files that `fix` and `retile` wrote. The risk that is left is in `risk.py`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section, Table
+from lidaraudit.report.document import Block, Command, Entry, Line, Note, Part, Section, Table, and_more
 from lidaraudit.report.parts.risk import with_interval
-from lidaraudit.report.words import percent
 from lidaraudit.results.audit import Audit
-from lidaraudit.results.repair import FixResult
-from lidaraudit.wording import counted, joined
+from lidaraudit.results.repair import FixResult, Piece
+from lidaraudit.wording import counted, joined, percent
 
 SHOWN = 12
 
+_REASONS = {"too-small": "too few points", "islands": "islands", "unreadable": "damaged"}
 
-def describe(audit: Audit) -> Part:
+
+def describe_fix(audit: Audit) -> Part:
+    """What `fix` took out, and how to train on what it wrote."""
     if (result := audit.repair) is None:
         return Part()
-    verdict, sections, commands = list(_verdict(result)), [], []
+    verdict, sections, commands = list(_fix_verdict(result)), [], []
     if result.excluded:
         sections.append(Section("Clouds to exclude", list(_exclusions(result)), "error"))
     if result.pruned:
@@ -32,7 +34,31 @@ def describe(audit: Audit) -> Part:
     return Part(verdict, sections, commands, entries, {"fix": result})
 
 
-def _verdict(result: FixResult) -> Iterator[str]:
+def describe_retiling(audit: Audit) -> Part:
+    """The tiles that `retile` kept and rejected."""
+    if (result := audit.retiling) is None:
+        return Part()
+    kept = result.kept
+    rejected = [piece for piece in result.pieces if piece.rejected]
+    if sizes := [piece.points or 0 for piece in kept]:
+        span = f"{min(sizes):,} to {max(sizes):,} points" if len(set(sizes)) > 1 else counted(sizes[0], "point")
+        verdict = [f"Wrote {counted(len(kept), 'tile')} of {span} to {result.out}."]
+    else:
+        verdict = [f"No tile was kept: none has the {result.min_points:,} readable points that --min-points asks for."]
+    sections, commands = [], []
+    if rejected:
+        points = counted(sum(piece.points or 0 for piece in rejected), "point")
+        verdict.append(f"{result.out / 'rejected'} has {counted(len(rejected), 'file')} with {points}.")
+        sections.append(Section("Rejected", _piece_table("Why", rejected), "warning"))
+    if kept:
+        advice = Line("SPT takes its tile names from a list in the dataset's Python file. Put these names there.")
+        sections.append(Section("Tiles", [*_piece_table("From", kept), advice]))
+        commands.append(Command("Check the new tiles", ["lidaraudit", "scan", result.out]))
+    entry = Entry("retile", str(result.out), "passed" if kept else "error", " ".join(verdict), fails=not kept)
+    return Part(verdict, sections, commands, [entry], {"retile": result})
+
+
+def _fix_verdict(result: FixResult) -> Iterator[str]:
     pruned, removed = ("Pruned", "Removed") if result.out else ("Would prune", "Would remove")
     if result.pruned:
         points = counted(sum(each.points for each in result.pruned), "point")
@@ -61,15 +87,13 @@ def _losses(result: FixResult) -> Iterator[Block]:
         for each in sorted(result.pruned, key=lambda each: -each.points)[:SHOWN]
     ]
     yield Table(("Cloud", "By class", "Superpoints", "Points", "Share"), rows, labels=2)
-    if (hidden := len(result.pruned) - SHOWN) > 0:
-        yield Line(f"and {hidden:,} more; --format json lists them all", "quiet")
+    yield from and_more(len(result.pruned) - SHOWN)
 
 
 def _exclusions(result: FixResult) -> Iterator[Block]:
     for each in result.excluded[:SHOWN]:
         yield Note(str(each.path), f"{percent(each.share)} of the risk. Pruning cannot save it: {each.reason}.")
-    if (hidden := len(result.excluded) - SHOWN) > 0:
-        yield Line(f"and {hidden:,} more; --format json lists them all", "quiet")
+    yield from and_more(len(result.excluded) - SHOWN)
     yield Line(
         "What to do: take them out of the ids that your dataset's all_base_cloud_ids returns, since SPT makes a "
         "deleted file again. Then give the training ids that are left with --clouds. `lidaraudit risk` measures the "
@@ -78,8 +102,16 @@ def _exclusions(result: FixResult) -> Iterator[Block]:
 
 
 def _override(folder: Path) -> str:
-    """Hydra reads a comma, a bracket or an accent in a bare value as syntax."""
+    """The override that sets SPT's data folder. Hydra reads a comma, a bracket or an accent as syntax unless quoted."""
     text = str(folder)
     if not re.fullmatch(r"[\w/.+-]+", text, re.ASCII):
         text = '"' + text.replace('"', '\\"').replace("${", "\\${") + '"'
     return f"datamodule.data_dir={text}"
+
+
+def _piece_table(heading: str, pieces: Sequence[Piece]) -> list[Block]:
+    rows = []
+    for piece in pieces[:SHOWN]:
+        detail = _REASONS[piece.rejected] if piece.rejected else str(piece.source)
+        rows.append((str(piece.path), detail, "" if piece.points is None else f"{piece.points:,}"))
+    return [Table(("File", heading, "Points"), rows, labels=2), *and_more(len(pieces) - SHOWN, "retile.json lists")]

@@ -1,53 +1,126 @@
-"""How often training would fail, and why."""
+"""What the report says about replayed batches: how often they fail and why, their sizes, and one case run again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Part, Section, Table
+from lidaraudit.report.document import Block, Command, Entry, EntryKind, Fields, Line, Part, Section, Table
 from lidaraudit.report.json_report import plain
-from lidaraudit.report.parts.failures import SPLIT_NAMES, consequence, fault, origin
-from lidaraudit.report.words import how_often, percent, place, rounded
 from lidaraudit.results.audit import Audit
-from lidaraudit.results.replay import Cause, ReplayResult, Tally
-from lidaraudit.wording import counted, joined
+from lidaraudit.results.replay import BatchSizes, Case, Cause, Failure, ReplayResult, StepCounts, Tally
+from lidaraudit.wording import coordinates, counted, how_often, joined, percent, rounded
 
 CONFIDENCE = 0.95
 CAUSES_SHOWN = 3
 CLOUDS_SHOWN = 5
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
-def describe(audit: Audit) -> Part:
+def describe_replay(audit: Audit) -> Part:
+    """How often training would fail, and why."""
     if (result := audit.replay) is None:
         return Part()
-    sections = [_cause_section(cause, result) for cause in result.causes[:CAUSES_SHOWN]]
+    shown = result.causes[:CAUSES_SHOWN]
+    sections = [Section(_title(cause), [Fields(_cause_fields(cause, result))], "error") for cause in shown]
     if len(result.causes) > CAUSES_SHOWN:
         sections.append(_other_causes(result))
     if any(tally.batches for tally in _tallies(result).values()):
         sections.append(Section("Replayed", list(_coverage(result))))
-    saved = [case.folder for case in result.cases if case.folder]
-    first = next((cause.case for cause in result.causes if cause.case), None)
-    return Part(
-        list(_verdict(result)),
-        sections,
-        [Command("See the failure step by step", ["lidaraudit", "reproduce", first, *audit.case_flags])]
-        if first
-        else [],
-        list(_entries(result)),
-        {"replay": {**_data(result), "cases": saved}},
+    commands = []
+    if case := next((cause.case for cause in result.causes if cause.case), None):
+        commands.append(Command("See the failure step by step", ["lidaraudit", "reproduce", case, *audit.case_flags]))
+    return Part(list(_verdict(result)), sections, commands, list(_entries(result)), {"replay": _data(result)})
+
+
+def describe_batch_sizes(audit: Audit) -> Part:
+    """How large the batches are that reach the model."""
+    if audit.replay is None:
+        return Part()
+    sections = [_sizes_section(split, sizes) for split, sizes in audit.replay.sizes.items() if sizes.batches]
+    if (peak := audit.replay.peak_device_bytes) is not None:
+        note = f"{peak / 2**20:,.0f} MiB on {audit.replay.device}, for this replay; the model needs more"
+        sections.append(Section("Device memory", [Fields([("Peak", note)])]))
+    return Part(sections=sections)
+
+
+def describe_reproduction(audit: Audit) -> Part:
+    """What happened when a saved case was run again."""
+    if (result := audit.reproduction) is None:
+        return Part()
+    case, failure = result.case, result.failure
+    saved = f"When it was saved, {_fault(case.failure).replace(' has ', ' had ').replace(' is ', ' was ')}."
+    if failure is None:
+        verdict = ["The batch no longer fails.", saved]
+    else:
+        verdict = [f"The batch fails again: {failure_phrase(failure)}.", f"SPT {consequence(failure)}."]
+        if (failure.outcome, failure.level) != (case.failure.outcome, case.failure.level):
+            verdict.append(saved)
+    verdict.append("It ran on the real tensors." if result.in_full else "It could not be run in full.")
+    sections = [
+        Section("The case", [case_fields(case)], in_html=False),
+        Section("Step by step", [step_table(result.steps)], in_html=False),
+    ]
+    fails = failure is not None
+    entry = Entry("reproduce", str(case.folder), "error" if fails else "passed", " ".join(verdict), case.blamed, fails)
+    return Part(verdict, sections, entries=[entry], data={"reproduce": {"fails": fails, **plain(result)}})
+
+
+def failure_phrase(failure: Failure) -> str:
+    """What went wrong and when, such as "level 3 has no edges after SampleSegments"."""
+    return f"{_fault(failure)} {_origin(failure)}"
+
+
+def consequence(failure: Failure) -> str:
+    """What SPT does with the batch, as the rest of a sentence that starts with "SPT"."""
+    if failure.silent:
+        return "raises nothing, and goes on silently without attention at that level"
+    if not failure.exception:
+        return "raises nothing, and passes the bad values on"
+    return f"raises {failure.exception}" + (f" (in {failure.raised_in})" if failure.raised_in else "")
+
+
+def case_fields(case: Case) -> Fields:
+    crops = [f"{coordinates(centre.world)} in {case.clouds[centre.cloud].name}" for centre in case.centres]
+    return Fields(
+        [
+            ("Batch", f"{SPLIT_NAMES[case.split]} batch {case.batch:,} of epoch {case.epoch:,}, seed {case.seed}"),
+            ("Clouds", joined(cloud.name for cloud in case.clouds)),
+            ("To blame", str(case.blamed)),
+            *(("Crop at", crop) for crop in crops[:8]),
+            ("Radius", "" if case.radius is None else f"{case.radius:g}"),
+            ("Folder", str(case.folder or "")),
+        ]
     )
 
 
-def rate_ruled_out(trials: int) -> float:
-    """The highest rate at which so many clean trials in a row are not yet a surprise."""
-    return 1 - (1 - CONFIDENCE) ** (1 / trials) if trials > 0 else 1.0
+def step_table(steps: Sequence[StepCounts]) -> Table:
+    """Nodes and edges at each level after each step. "none" is a missing edge list, on which SPT raises."""
+    head = ["After", *_level_headings(max((len(step.nodes) for step in steps), default=1))]
+    rows = []
+    for step in steps:
+        cells = ["none" if count is None else f"{count:,}" for count in _level_columns(step)]
+        rows.append([step.step, *cells, *[""] * (len(head) - len(cells) - 1)])
+    return Table(head, rows)
+
+
+def _fault(failure: Failure) -> str:
+    level = "the batch" if failure.level is None else f"level {failure.level}"
+    if failure.outcome == "edgeless":
+        return f"{level} has no edges"
+    return f"{failure.key} is broken at {level}" if failure.key else f"{level} is broken"
+
+
+def _origin(failure: Failure) -> str:
+    return f"after {failure.step}" if failure.step else "in the clouds as stored"
 
 
 def _tallies(result: ReplayResult) -> dict[str, Tally]:
     return {"train": result.train, **result.evaluation}
 
 
-def _whole_epochs(result: ReplayResult) -> int:
-    return max(result.epochs - 1, 0) if result.stopped else result.epochs
+def _rate_ruled_out(result: ReplayResult) -> float:
+    """The upper confidence bound on the share of epochs that fail, when no replayed epoch did (Clopper-Pearson)."""
+    whole_epochs = result.epochs - 1 if result.stopped else result.epochs
+    return 1 - (1 - CONFIDENCE) ** (1 / whole_epochs) if whole_epochs > 0 else 1.0
 
 
 def _verdict(result: ReplayResult) -> Iterator[str]:
@@ -79,7 +152,7 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
 
 
 def _ruled_out(result: ReplayResult) -> str:
-    rate = rate_ruled_out(_whole_epochs(result))
+    rate = _rate_ruled_out(result)
     if rate > 0.5:
         return "That is too few epochs to rule out even frequent failures."
     return (
@@ -90,28 +163,20 @@ def _ruled_out(result: ReplayResult) -> str:
 
 def _title(cause: Cause) -> str:
     kind = "Silent failure" if cause.failure.silent else "Crash" if cause.failure.exception else "Bad values"
-    return f"{kind} in {SPLIT_NAMES[cause.split]}: {fault(cause.failure)}"
-
-
-def _frequency(cause: Cause, result: ReplayResult) -> str:
-    batches = _tallies(result)[cause.split].batches
-    epoch = f"epoch {cause.first_epoch:,}, " if cause.split == "train" else ""
-    return f"{cause.count:,} of {counted(batches, 'batch')}, first at {epoch}batch {cause.first_batch:,}"
+    return f"{kind} in {SPLIT_NAMES[cause.split]}: {_fault(cause.failure)}"
 
 
 def _cause_fields(cause: Cause, result: ReplayResult) -> list[tuple[str, str]]:
+    batches = counted(_tallies(result)[cause.split].batches, "batch")
+    epoch = f"epoch {cause.first_epoch:,}, " if cause.split == "train" else ""
     return [
         ("Cloud", str(cause.cloud)),
-        ("Place", place(cause.place) if cause.place else ""),
-        ("When", origin(cause.failure)),
+        ("Place", coordinates(cause.place) if cause.place else ""),
+        ("When", _origin(cause.failure)),
         ("SPT", consequence(cause.failure)),
-        ("Seen", _frequency(cause, result)),
+        ("Seen", f"{cause.count:,} of {batches}, first at {epoch}batch {cause.first_batch:,}"),
         ("Case", str(cause.case or "")),
     ]
-
-
-def _cause_section(cause: Cause, result: ReplayResult) -> Section:
-    return Section(_title(cause), [Fields(_cause_fields(cause, result))], "error")
 
 
 def _other_causes(result: ReplayResult) -> Section:
@@ -128,26 +193,18 @@ def _other_causes(result: ReplayResult) -> Section:
 
 
 def _coverage(result: ReplayResult) -> Iterator[Block]:
+    clouds = counted(result.train.clouds, "training cloud")
     each = f", in each of {result.processes} processes" if result.processes > 1 else ""
     planned = f" of {result.epochs_planned:,}" if result.epochs < result.epochs_planned else ""
-    levels = (f"{count:,} at level {level}" for level, count in sorted(result.train.levels.items()))
+    setup = f"SPT {result.generation}, {result.batching} batching, seed {result.seed}, {result.device}"
     in_full = f"{counted(result.full_batches, 'batch')} ran the chain on the real tensors"
-    yield Fields(
-        [
-            (
-                "Batches",
-                f"{counted(result.train.clouds, 'training cloud')} in batches of {result.batch_size}; "
-                f"the last batch holds {result.last_batch}{each}",
-            ),
-            (
-                "Epochs",
-                f"{result.epochs:,}{planned}, in {result.seconds:,.1f} s (SPT {result.generation}, "
-                f"{result.batching} batching, seed {result.seed}, {result.device})",
-            ),
-            ("In full", in_full if result.full_batches else "no batch; only the steps that select nodes were run"),
-            ("Failures", joined(levels)),
-        ]
-    )
+    pairs = [
+        ("Batches", f"{clouds} in batches of {result.batch_size}; the last batch holds {result.last_batch}{each}"),
+        ("Epochs", f"{result.epochs:,}{planned}, in {result.seconds:,.1f} s ({setup})"),
+        ("In full", in_full if result.full_batches else "no batch; only the steps that select nodes were run"),
+        ("Failures", joined(f"{count:,} at level {level}" for level, count in sorted(result.train.levels.items()))),
+    ]
+    yield Fields(pairs)
     rows = [
         [split, *(f"{count:,}" for count in (tally.clouds, tally.batches, tally.crashes, tally.silent))]
         for split, tally in _tallies(result).items()
@@ -162,8 +219,8 @@ def _entries(result: ReplayResult) -> Iterator[Entry]:
     for split, tally in _tallies(result).items():
         if not any(cause.split == split for cause in result.causes):
             message = f"{tally.failures:,} of {counted(tally.batches, 'batch')} failed."
-            level: Level = "error" if tally.failures else "passed" if tally.batches else "skipped"
-            yield Entry("replay", f"{SPLIT_NAMES[split]} batches", level, message, fails=tally.failures > 0)
+            kind: EntryKind = "error" if tally.failures else "passed" if tally.batches else "skipped"
+            yield Entry("replay", f"{SPLIT_NAMES[split]} batches", kind, message, fails=tally.failures > 0)
 
 
 def _tally_data(tally: Tally) -> dict[str, Any]:
@@ -186,7 +243,7 @@ def _tally_data(tally: Tally) -> dict[str, Any]:
 
 def _data(result: ReplayResult) -> dict[str, Any]:
     copied = "seed device generation batching batch_size processes last_batch epochs epochs_planned crashed_epochs"
-    bound = {"per_epoch": rate_ruled_out(_whole_epochs(result)), "confidence": CONFIDENCE}
+    bound = {"per_epoch": _rate_ruled_out(result), "confidence": CONFIDENCE}
     return {
         **_tally_data(result.train),
         **{name: getattr(result, name) for name in copied.split()},
@@ -200,4 +257,26 @@ def _data(result: ReplayResult) -> dict[str, Any]:
         "sizes": result.sizes,
         "peak_device_bytes": result.peak_device_bytes,
         "seconds": round(result.seconds, 3),
+        "cases": [case.folder for case in result.cases if case.folder],
     }
+
+
+def _sizes_section(split: str, sizes: BatchSizes) -> Section:
+    rows = [
+        [label, *(f"{getattr(spread, name):,.0f}" for spread in _level_columns(sizes))]
+        for label, name in (("Median", "median"), ("99th pct", "p99"), ("Largest", "largest"))
+    ]
+    table = Table(["", *_level_headings(len(sizes.nodes))], rows)
+    largest = Fields([("The largest holds", joined(cloud.name for cloud in sizes.largest_clouds))])
+    return Section(f"Batch sizes in {SPLIT_NAMES[split]}, over {counted(sizes.batches, 'batch')}", [table, largest])
+
+
+def _level_headings(levels: int) -> list[str]:
+    return ["Points", *(heading for level in range(1, levels) for heading in (f"L{level} nodes", "edges"))]
+
+
+def _level_columns(counts: StepCounts | BatchSizes) -> Iterator[Any]:
+    """The values that go under `_level_headings`."""
+    yield counts.nodes[0]
+    for level in range(1, len(counts.nodes)):
+        yield from (counts.nodes[level], counts.edges[level])

@@ -1,33 +1,25 @@
-"""The forecast: how likely the run is to crash, where that comes from, and what to change."""
+"""What the report says about the forecast: how likely a crash is, where it comes from, and what to change."""
 
 import shlex
 from collections.abc import Iterator
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from typing import Any
+from typing import Any, Literal
 
-from lidaraudit.report.document import Block, Command, Entry, Fields, Level, Line, Note, Part, Section, Table, Tone
+from lidaraudit.report.document import Block, Command, Entry, Fields, Line, Note, Part, Section, Table
 from lidaraudit.report.json_report import plain
-from lidaraudit.report.parts.failures import SPLIT_NAMES, fault, origin
-from lidaraudit.report.words import how_often, percent, place, rounded
+from lidaraudit.report.parts.replay import CAUSES_SHOWN, CLOUDS_SHOWN, SPLIT_NAMES, failure_phrase
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.risk import Chance, Remedy, RiskResult, RiskVerdict
-from lidaraudit.wording import counted
+from lidaraudit.wording import coordinates, counted, how_often, percent, rounded
 
-CLOUDS_SHOWN = 5
-CAUSES_SHOWN = 3
-
-_KINDS = {"override": "an override", "source": "a change to SPT's source", "data": "a change to the data"}
-_LEVELS: dict[RiskVerdict, tuple[Level, Tone]] = {
-    "above": ("error", "error"),
-    "undecided": ("warning", "warning"),
-    "below": ("passed", ""),
-}
+_REMEDY_KINDS = {"override": "an override", "source": "a change to SPT's source", "data": "a change to the data"}
+_TONES: dict[RiskVerdict, Literal["error", "warning", ""]] = {"above": "error", "undecided": "warning", "below": ""}
 
 
-def describe(audit: Audit) -> Part:
+def describe_risk(audit: Audit) -> Part:
     if (risk := audit.risk) is None:
         return Part()
-    level, tone = _LEVELS[risk.verdict]
+    tone = _TONES[risk.verdict]
     verdict = list(_verdict(risk, brief=audit.replay is not None))
     sections = [Section("Forecast", [Fields(list(_figures(risk)))], tone)]
     if risk.clouds:
@@ -35,8 +27,18 @@ def describe(audit: Audit) -> Part:
     if risk.remedies:
         sections.append(Section("Remedies, cheapest first", list(_remedies(risk)), tone))
     worst = risk.clouds[0].path if risk.clouds and tone else None
-    entries = [Entry("risk", "the run's risk of a crash", level, " ".join(verdict), worst, audit.too_risky)]
+    entries = [Entry("risk", "the run's risk of a crash", tone or "passed", " ".join(verdict), worst, audit.too_risky)]
     return Part(verdict, sections, entries=entries, data={"risk": _data(risk)})
+
+
+def with_interval(chance: Chance, *, shares: bool = False) -> str:
+    """The estimate with its interval, or "at most" the upper end when no trial failed. `shares` gives percentages."""
+    show = _share if shares else _figure
+    high = show(chance.high, ROUND_CEILING)
+    if not chance.seen:
+        return f"at most {high}"
+    low, estimate = show(chance.low, ROUND_FLOOR), show(chance.estimate)
+    return estimate if low == high else f"{estimate} ({low} to {high})"
 
 
 def _figure(value: float, rounding: str | None = None) -> str:
@@ -46,15 +48,6 @@ def _figure(value: float, rounding: str | None = None) -> str:
 
 def _share(chance: float, rounding: str | None = None) -> str:
     return ">99%" if 0.99 < chance < 1 else f"{_figure(100 * chance, rounding)}%"
-
-
-def with_interval(chance: Chance, *, shares: bool = False) -> str:
-    show = _share if shares else _figure
-    high = show(chance.high, ROUND_CEILING)
-    if not chance.seen:
-        return f"at most {high}"
-    low, estimate = show(chance.low, ROUND_FLOOR), show(chance.estimate)
-    return estimate if low == high else f"{estimate} ({low} to {high})"
 
 
 def _verdict(risk: RiskResult, *, brief: bool) -> Iterator[str]:
@@ -95,19 +88,19 @@ def _sources(risk: RiskResult) -> Iterator[Block]:
     title = "Cloud" if len(risk.clouds) <= CLOUDS_SHOWN else f"Worst of {counted(len(risk.clouds), 'cloud')}"
     yield Table([title, "Share", "Dangerous centres"], rows)
     for cause in risk.causes[:CAUSES_SHOWN]:
-        yield Line(
-            f"{percent(cause.share)} in {SPLIT_NAMES[cause.split]}: {fault(cause.failure)} {origin(cause.failure)}"
-        )
+        yield Line(f"{percent(cause.share)} in {SPLIT_NAMES[cause.split]}: {failure_phrase(cause.failure)}")
     if centres := risk.clouds[0].centres:
-        yield Line(f"The worst centre is at {place(centres[0].world)}. --html and --geojson map them all.", "quiet")
+        yield Line(
+            f"The worst centre is at {coordinates(centres[0].world)}. --html and --geojson map them all.", "quiet"
+        )
 
 
 def _remedies(risk: RiskResult) -> Iterator[Block]:
     for number, remedy in enumerate(risk.remedies, 1):
         after = with_interval(remedy.per_run, shares=True)
-        heading = f"{number}. {remedy.summary} ({_KINDS[remedy.kind]}), which leaves a risk of {after}"
-        is_typed = remedy.kind == "override" or remedy.change.startswith("lidaraudit ")
-        yield Command(heading, shlex.split(remedy.change)) if is_typed else Note(f"{heading}:", remedy.change)
+        heading = f"{number}. {remedy.summary} ({_REMEDY_KINDS[remedy.kind]}), which leaves a risk of {after}"
+        is_command = remedy.kind == "override" or remedy.change.startswith("lidaraudit ")
+        yield Command(heading, shlex.split(remedy.change)) if is_command else Note(f"{heading}:", remedy.change)
 
 
 def _chances(of: RiskResult | Remedy) -> dict[str, Any]:

@@ -1,37 +1,25 @@
-"""Fills the page's template."""
+"""Renders a report as one HTML page that needs no other file, from the Jinja templates in `templates/`."""
 
 import base64
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from lidaraudit import __version__
-from lidaraudit.report.compose import compose
-from lidaraudit.report.document import Fields, Table
-from lidaraudit.report.html.centres import centre_maps
-from lidaraudit.report.html.charts import dataset_charts
-from lidaraudit.report.html.footprints import footprint_maps
-from lidaraudit.report.parts.failures import consequence, fault, origin, step_table
-from lidaraudit.report.parts.reproduction import case_fields
-from lidaraudit.report.words import printable, shell
+from lidaraudit.report.document import Fields
+from lidaraudit.report.figures import centre_maps, dataset_charts, footprint_maps
+from lidaraudit.report.parts import compose
+from lidaraudit.report.parts.replay import case_fields, consequence, failure_phrase, step_table
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case, StepCounts
-from lidaraudit.wording import counted
+from lidaraudit.wording import counted, printable, shell
 
 # A case folder may come from elsewhere; ours are a few hundred kilobytes.
 MAX_PICTURE_BYTES = 8_000_000
-
-
-@dataclass(frozen=True)
-class CaseView:
-    title: str
-    fields: Fields
-    steps: Table
-    picture: str | None
 
 
 def as_html(audit: Audit) -> str:
@@ -45,29 +33,33 @@ def as_html(audit: Audit) -> str:
     )
     environment.filters |= {"shell": shell, "counted": counted, "kind": lambda block: type(block).__name__}
     files = audit.scan.files if audit.scan else ()
+    charts = dataset_charts(audit.scan) if audit.scan else ()
     return environment.get_template("page.html").render(
         version=__version__,
         report=compose(audit),
         findings=audit.findings,
         checks=Counter(finding.check for finding in audit.findings),
         maps=footprint_maps(audit),
-        centre_maps=centre_maps(audit.risk),
+        centre_maps=centre_maps(audit.risk) if audit.risk else [],
         unmapped=sum(file.footprint is None for file in files),
-        charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in dataset_charts(audit.scan)],
+        charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in charts],
         cases=_cases(audit),
     )
 
 
-def _cases(audit: Audit) -> list[CaseView]:
+def _cases(audit: Audit) -> list[dict[str, Any]]:
     if audit.reproduction:
         return [_case_view(audit.reproduction.case, audit.reproduction.steps)]
     return [_case_view(case, case.steps) for case in audit.replay.cases] if audit.replay else []
 
 
-def _case_view(case: Case, steps: Sequence[StepCounts]) -> CaseView:
-    title = f"{case.blamed.name}: {fault(case.failure)} {origin(case.failure)}"
-    fields = Fields([("SPT", consequence(case.failure)), *case_fields(case).pairs])
-    return CaseView(title, fields, step_table(steps), _picture(case.folder / "map.png") if case.folder else None)
+def _case_view(case: Case, steps: Sequence[StepCounts]) -> dict[str, Any]:
+    return {
+        "title": f"{case.blamed.name}: {failure_phrase(case.failure)}",
+        "fields": Fields([("SPT", consequence(case.failure)), *case_fields(case).pairs]),
+        "steps": step_table(steps),
+        "picture": _picture(case.folder / "map.png") if case.folder else None,
+    }
 
 
 def _picture(file: Path) -> str | None:
