@@ -41,9 +41,9 @@ def main() -> NoReturn:
         status = Status.ERROR
     except (click.Abort, KeyboardInterrupt):
         status = Status.INTERRUPTED
+    except SystemExit:
+        raise
     except BaseException as error:
-        if isinstance(error, SystemExit):
-            raise
         complain(error)
         status = Status.ERROR
     sys.exit(int(status or 0))

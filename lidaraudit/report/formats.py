@@ -17,6 +17,7 @@ from lidaraudit.wording import printable, shell, unknown_name
 
 _HTML_SIGNATURE = b'<meta name="generator" content="lidaraudit">'
 _ANNOTATION_KINDS = {"error": "error", "warning": "warning", "skipped": "notice"}
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#@!]|:(?=\S)|^[-+=]|(?<=www)\.|(?<=\d)[.)](?= )")
 _PROPERTY_ESCAPES = str.maketrans({"%": "%25", ":": "%3A", ",": "%2C"})
 
 
@@ -129,6 +130,4 @@ def _markdown(block: Block) -> Iterator[str]:
 
 def _escape(text: str) -> str:
     """Put a backslash before each character that Markdown would read as syntax."""
-    return re.sub(
-        r"[\\`*_\[\]<>|&~$#@!]|:(?=\S)|^[-+=]|(?<=www)\.|(?<=\d)[.)](?= )", r"\\\g<0>", printable(text).strip()
-    )
+    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text).strip())

@@ -11,9 +11,9 @@ from markupsafe import Markup
 
 from lidaraudit import __version__
 from lidaraudit.report.document import Fields
-from lidaraudit.report.figures import centre_maps, dataset_charts, footprint_maps
 from lidaraudit.report.parts import compose
 from lidaraudit.report.parts.replay import case_fields, consequence, failure_phrase, step_table
+from lidaraudit.report.plots import centre_maps, dataset_charts, footprint_maps
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case, StepCounts
 from lidaraudit.wording import counted, printable, shell

@@ -173,8 +173,12 @@ class ReplayResult:
     unknowns: tuple[Unknown, ...] = ()
 
     @property
+    def tallies(self) -> dict[str, Tally]:
+        return {"train": self.train, **self.evaluation}
+
+    @property
     def failures(self) -> int:
-        return self.train.failures + sum(tally.failures for tally in self.evaluation.values())
+        return sum(tally.failures for tally in self.tallies.values())
 
 
 @dataclass(frozen=True)

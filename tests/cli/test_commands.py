@@ -16,6 +16,7 @@ from tests.cli.running import CONFIG, REPORTED, clouds, damaged
 from tests.paths import ROOT, SYNTHETIC
 
 TOWNS = ["town_a", "town_b"]
+QUICK_FORECAST = ["--no-remedies", "--effort", 0.02]
 
 
 def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):
@@ -34,7 +35,7 @@ def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):
 
 def test_the_gate_gives_one_report(cli):
     data = clouds("data", *REPORTED)
-    run = cli("gate", data, "--config", CONFIG, "--out", "out", "--no-remedies", "--effort", 0.02, "--format", "json")
+    run = cli("gate", data, "--config", CONFIG, "--out", "out", *QUICK_FORECAST, "--format", "json")
     report, replay = run.json, run.json["replay"]
     assert (run.status, report["schema"], len(report["files"])) == (1, 1, 5)
     assert {"check", "severity", "path", "message"} <= set(report["findings"][0])
@@ -75,9 +76,8 @@ def test_dropping_the_only_batch_is_no_pass(cli, command):
 
 def test_no_setting_accepts_a_failed_batch(cli):
     Path("lidaraudit.toml").write_text('baseline = "base.json"\n[per-path-ignores]\n"*" = ["*"]')
-    run = cli(
-        "gate", clouds("data", "lake"), "--config", CONFIG, "--update-baseline", "--no-remedies", "--format", "json"
-    )
+    arguments = ["--config", CONFIG, "--update-baseline", "--max-cases", 0, *QUICK_FORECAST, "--format", "json"]
+    run = cli("gate", clouds("data", "lake"), *arguments)
     assert (run.status, run.json["findings"]) == (1, [])
 
 
@@ -93,7 +93,9 @@ def test_no_setting_accepts_a_failed_batch(cli):
 def test_no_setting_accepts_a_cloud_that_the_replay_could_not_read(cli, settings):
     Path("lidaraudit.toml").write_text(f'baseline = "base.json"\n{settings}')
     damaged(clouds("data", *TOWNS) / "cut.h5")
-    run = cli("gate", "data", "--config", CONFIG, "--epochs", 5, "--update-baseline", "--format", "json")
+    run = cli(
+        "gate", "data", "--config", CONFIG, "--epochs", 5, "--update-baseline", *QUICK_FORECAST, "--format", "json"
+    )
     assert run.status == 1
     assert [each["path"] for each in run.json["findings"] if each["severity"] == "error"] == ["data/cut.h5"]
 

@@ -1,4 +1,4 @@
-"""Each exit status in each format, from a real process."""
+"""Each exit status in each format. A real process gives each of them too: 0 and 1 in the test of a closed pipe."""
 
 import json
 import os
@@ -32,24 +32,24 @@ def assert_reports(status, style, out):
 
 
 @each_format
-def test_healthy_data_passes(style):
-    run = spawn("scan", clouds("data", "town_a"), "--format", style)
+def test_healthy_data_passes(cli, style):
+    run = cli("scan", clouds("data", "town_a"), "--format", style)
     assert run.status == 0
     assert_reports(0, style, run.out)
 
 
 @each_format
-def test_a_damaged_file_fails(style):
-    run = spawn("scan", damaged("data/a.h5").parent, "--format", style)
+def test_a_damaged_file_fails(cli, style):
+    run = cli("scan", damaged("data/a.h5").parent, "--format", style)
     assert run.status == 1
     assert "a.h5" in run.out
     assert_reports(1, style, run.out)
 
 
 @each_format
-def test_an_empty_folder_is_never_a_pass(style):
+def test_an_empty_folder_is_never_a_pass(cli, style):
     Path("unmounted").mkdir()
-    run = spawn("gate", "unmounted", "--scan-only", "--format", style)
+    run = cli("gate", "unmounted", "--scan-only", "--format", style)
     assert run.status == 2
     assert len(run.err.splitlines()) == 1
     assert "unmounted" in run.err
@@ -102,8 +102,9 @@ def test_ctrl_c_in_a_gate_keeps_what_was_found():
 
 @each_format
 @pytest.mark.parametrize("status", [0, 1])
-def test_a_closed_pipe_leaves_the_verdict(style, status):
+def test_a_closed_pipe_leaves_the_verdict(cli, style, status):
     clouds("data", "town_a") if status == 0 else damaged("data/a.h5")
+    cli("scan", "data")  # fills the cache, so that the process below starts no worker
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run([*COMMAND, "scan", "data", "--format", style], stdout=writer, stderr=subprocess.PIPE)

@@ -23,7 +23,7 @@ def describe_replay(audit: Audit) -> Part:
     sections = [Section(_title(cause), [Fields(_cause_fields(cause, result))], "error") for cause in shown]
     if len(result.causes) > CAUSES_SHOWN:
         sections.append(_other_causes(result))
-    if any(tally.batches for tally in _tallies(result).values()):
+    if any(tally.batches for tally in result.tallies.values()):
         sections.append(Section("Replayed", list(_coverage(result))))
     commands = []
     if case := next((cause.case for cause in result.causes if cause.case), None):
@@ -113,10 +113,6 @@ def _origin(failure: Failure) -> str:
     return f"after {failure.step}" if failure.step else "in the clouds as stored"
 
 
-def _tallies(result: ReplayResult) -> dict[str, Tally]:
-    return {"train": result.train, **result.evaluation}
-
-
 def _rate_ruled_out(result: ReplayResult) -> float:
     """The upper confidence bound on the share of epochs that fail, when no replayed epoch did (Clopper-Pearson)."""
     whole_epochs = result.epochs - 1 if result.stopped else result.epochs
@@ -148,17 +144,11 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
         yield "No training batch was replayed."
     elif not result.failures and result.stopped != "fail-fast":
         yield f"No batch failed in {counted(result.epochs, 'epoch')} ({counted(train.batches, 'training batch')})."
-        yield _ruled_out(result)
-
-
-def _ruled_out(result: ReplayResult) -> str:
-    rate = _rate_ruled_out(result)
-    if rate > 0.5:
-        return "That is too few epochs to rule out even frequent failures."
-    return (
-        f"With {CONFIDENCE:.0%} confidence, that rules out failing more often than once in {rounded(1 / rate)} epochs, "
-        "but not a rarer failure."
-    )
+        if (highest := _rate_ruled_out(result)) > 0.5:
+            yield "That is too few epochs to rule out even frequent failures."
+        else:
+            limit = f"more often than once in {rounded(1 / highest)} epochs"
+            yield f"With {CONFIDENCE:.0%} confidence, that rules out failing {limit}, but not a rarer failure."
 
 
 def _title(cause: Cause) -> str:
@@ -167,7 +157,7 @@ def _title(cause: Cause) -> str:
 
 
 def _cause_fields(cause: Cause, result: ReplayResult) -> list[tuple[str, str]]:
-    batches = counted(_tallies(result)[cause.split].batches, "batch")
+    batches = counted(result.tallies[cause.split].batches, "batch")
     epoch = f"epoch {cause.first_epoch:,}, " if cause.split == "train" else ""
     return [
         ("Cloud", str(cause.cloud)),
@@ -207,7 +197,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
     yield Fields(pairs)
     rows = [
         [split, *(f"{count:,}" for count in (tally.clouds, tally.batches, tally.crashes, tally.silent))]
-        for split, tally in _tallies(result).items()
+        for split, tally in result.tallies.items()
     ]
     yield Table(["Chain", "Clouds", "Batches", "Crashes", "Silent"], rows)
 
@@ -216,7 +206,7 @@ def _entries(result: ReplayResult) -> Iterator[Entry]:
     for cause in result.causes:
         message = "; ".join(f"{label}: {value}" for label, value in _cause_fields(cause, result) if value)
         yield Entry("replay", f"{_title(cause)} ({cause.cloud.name})", "error", message, cause.cloud, fails=True)
-    for split, tally in _tallies(result).items():
+    for split, tally in result.tallies.items():
         if not any(cause.split == split for cause in result.causes):
             message = f"{tally.failures:,} of {counted(tally.batches, 'batch')} failed."
             kind: EntryKind = "error" if tally.failures else "passed" if tally.batches else "skipped"

@@ -1,4 +1,4 @@
-"""The figures of the HTML page: maps that the templates draw as SVG, and charts that matplotlib draws."""
+"""The plots of the HTML page: maps that the templates draw as SVG, and charts that matplotlib draws."""
 
 import io
 import math
@@ -127,7 +127,7 @@ def _bounds(files: Sequence[FileSummary]) -> np.ndarray:
 
 
 def _sites(files: Sequence[FileSummary]) -> Iterator[Sequence[FileSummary]]:
-    """Group the files by site, largest first, since far-apart sites would be dots on one map. Too many stay as one."""
+    """Group the files by site, largest first: on one map, sites would be dots. Over `MAX_SITES` give one group."""
     bounds = _bounds(files)
     typical = float(np.median((bounds[:, 2:] - bounds[:, :2]).max(axis=1))) or 1.0
     cells, cell_of = np.unique(np.floor(bounds[:, :2] / (SITE_GAP * typical)), axis=0, return_inverse=True)
@@ -167,9 +167,8 @@ def _centre_map(cloud: CloudRisk) -> SvgMap:
     for centre, (x, y) in zip(centres, drawn, strict=False):
         label = f"Level {centre.level} node {centre.node} ({coordinates(centre.world)}): {percent(centre.chance)}"
         spots.append(Spot(x, y, centre.chance, label))
-    caption = (
-        f"{percent(cloud.share)} of the risk; {counted(len(cloud.centres), 'dangerous centre')}; {_extent(low, high)}"
-    )
+    extent = _extent(low, high)
+    caption = f"{percent(cloud.share)} of the risk; {counted(len(cloud.centres), 'dangerous centre')}; {extent}"
     dots = "".join(f"M{x} {y}h0" for x, y in drawn[len(centres) :])
     width, height = ((high - low) * scale).tolist()
     return SvgMap(cloud.path.name, caption, width, height, spots, dots)
