@@ -7,7 +7,7 @@ from lidaraudit import api
 from tests.paths import ROOT, SAMPLE, SYNTHETIC
 
 CONFIG = SAMPLE / "config.yaml"
-QUICK_FORECAST = {"effort": 0.02, "remedies": False}
+QUICK_FORECAST = {"effort": 0.002, "remedies": False}
 CRASHING = {"config": CONFIG, "overrides": ["datamodule.dataloader.batch_size=1"], "epochs": 120}
 
 

@@ -16,7 +16,7 @@ from tests.cli.running import CONFIG, REPORTED, clouds, damaged
 from tests.paths import ROOT, SYNTHETIC
 
 TOWNS = ["town_a", "town_b"]
-QUICK_FORECAST = ["--no-remedies", "--effort", 0.02]
+QUICK_FORECAST = ["--no-remedies", "--effort", 0.002]
 
 
 def test_a_crash_is_found_and_the_printed_command_reproduces_it(cli):

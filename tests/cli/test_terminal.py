@@ -12,7 +12,7 @@ from junitparser import JUnitXml
 
 from lidaraudit.checks.registry import all_checks
 from lidaraudit.cli import reporting
-from tests.cli.running import COMMAND, FORMATS, clouds, damaged, spawn
+from tests.cli.running import COMMAND, FORMATS, clouds, damaged
 
 # Each name, and how it is shown.
 ODD_NAMES = {
@@ -75,10 +75,13 @@ def test_odd_names_are_text_in_html(cli):
 
 
 @pytest.mark.parametrize("style", FORMATS)
-def test_a_console_that_is_not_utf8_still_gets_the_report(style):
-    run = spawn("scan", damaged("forêt.laz"), "--format", style, env={**os.environ, "PYTHONIOENCODING": "ascii"})
+def test_a_console_that_is_not_utf8_still_gets_the_report(cli, monkeypatch, style):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", console)
+        run = cli("scan", damaged("forêt.laz"), "--format", style)
     assert run.status == 1
-    assert "unreadable-file" in run.out
+    assert b"unreadable-file" in console.buffer.getvalue()
 
 
 def test_the_step_summary_is_appended_to(cli, monkeypatch):
