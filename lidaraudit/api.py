@@ -12,8 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lidaraudit.audit.devices import run_job_on_device, run_on_device
-from lidaraudit.audit.job import output_folder, start_job, with_inputs
+from lidaraudit.audit.job import open_job, output_folder, run_on_device, start_job
 from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress, quiet
@@ -51,7 +50,7 @@ def scan(
     **options: Any,
 ) -> Audit:
     """Check raw tiles, preprocessed clouds and the config."""
-    with with_inputs(start_job("scan", paths, settings, options, progress)).on(scheduler) as job:
+    with open_job("scan", paths, settings, options, progress, scheduler) as job:
         return run_scan(job, update_baseline=update_baseline)
 
 
@@ -70,13 +69,12 @@ def replay(
 
     With `spt`, the code of that checkout runs them, in the interpreter `python`. No settings file can ask for that.
     """
-    own = SptCheckout.given(spt, python)
-    if own and scheduler is not None:
+    checkout = SptCheckout.given(spt, python)
+    if checkout and scheduler is not None:
         raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
-    with with_inputs(start_job("replay", paths, settings, options, progress)).on(scheduler) as job:
-        if own:
-            return run_replay(job, command_line, own)
-        return run_job_on_device(job, partial(run_replay, command_line=command_line))
+    with open_job("replay", paths, settings, options, progress, scheduler) as job:
+        work = partial(run_replay, command_line=command_line, spt=checkout)
+        return work(job) if checkout else job.on_device(work)
 
 
 def risk(
@@ -87,8 +85,8 @@ def risk(
     **options: Any,
 ) -> Audit:
     """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
-    job = with_inputs(start_job("risk", paths, settings, options, progress))
-    return run_job_on_device(job, run_risk)
+    with open_job("risk", paths, settings, options, progress) as job:
+        return job.on_device(run_risk)
 
 
 def gate(
@@ -102,9 +100,8 @@ def gate(
     **options: Any,
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
-    with with_inputs(start_job("gate", paths, settings, options, progress)).on(scheduler) as job:
-        work = partial(run_gate, command_line=command_line, update_baseline=update_baseline)
-        return run_job_on_device(job, work)
+    with open_job("gate", paths, settings, options, progress, scheduler) as job:
+        return job.on_device(partial(run_gate, command_line=command_line, update_baseline=update_baseline))
 
 
 def fix(
@@ -119,9 +116,8 @@ def fix(
     """Write a repaired copy of the clouds under `out`. The audit fails when the risk left is above `max_risk`."""
     from lidaraudit.audit.repairs import run_fix
 
-    job = with_inputs(start_job("fix", paths, settings, options, progress))
-    folder = None if out is None else output_folder(out)
-    return run_job_on_device(job, partial(run_fix, out=folder, dry_run=dry_run))
+    with open_job("fix", paths, settings, options, progress) as job:
+        return job.on_device(partial(run_fix, out=None if out is None else output_folder(out), dry_run=dry_run))
 
 
 def retile(
@@ -142,12 +138,11 @@ def reproduce(
     case: PathLike, *, device: str = "auto", spt: PathLike | None = None, python: PathLike | None = None
 ) -> Audit:
     """Run a saved case again. The audit passes when the batch no longer fails."""
-    if own := SptCheckout.given(spt, python):
-        from lidaraudit.replay.reproduce import reproduce_live
+    checkout = SptCheckout.given(spt, python)
+    from lidaraudit.replay.reproduce import reproduce_case, reproduce_live
 
-        return _reproduced(reproduce_live(Path(case), own, device))
-    from lidaraudit.replay.reproduce import reproduce_case
-
+    if checkout:
+        return _reproduced(reproduce_live(Path(case), checkout, device))
     return run_on_device(device, lambda name: _reproduced(reproduce_case(Path(case), name)))
 
 

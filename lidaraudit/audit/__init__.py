@@ -1,1 +1,1 @@
-"""From settings to a verdict: which jobs run, and which of their findings count."""
+"""Turns a command's settings into an audit: what runs, and which of its findings count."""

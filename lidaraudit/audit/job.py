@@ -1,14 +1,17 @@
-"""Gathers one command's settings, config and dataset, and checks them before any long work starts."""
+"""A job is one command with its settings, config and dataset, and the device and executor that it runs on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lidaraudit.errors import AuditError
+from attrs import evolve
+
+from lidaraudit.errors import AuditError, device_fault, unusable_device
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
@@ -23,7 +26,7 @@ from lidaraudit.spt.dataset.files import Dataset, clouds_by_stage
 if TYPE_CHECKING:
     from lidaraudit.replay.inputs import RunInputs
 
-_EPOCHS = ("--set", "trainer.max_epochs=N")
+_File = PathLike | SettingsFile | None
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,16 @@ class Job:
     config: TrainingConfig | None = None
     dataset: Dataset = field(default_factory=Dataset)
 
+    @property
+    def judges_training(self) -> bool:
+        """Whether the verdict is about a whole training run, and not just the files that were given."""
+        return self.command != "scan" and not (self.command == "gate" and self.settings.scan_only)
+
+    @property
+    def lacks_clouds(self) -> bool:
+        """Whether SPT has yet to make the training clouds. The dataset's unknowns then say so."""
+        return not clouds_by_stage(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
+
     def audit(self) -> Audit:
         """The audit before anything has run."""
         return Audit(
@@ -49,35 +62,17 @@ class Job:
             fail_on=self.settings.fail_on,
             settings_file=self.settings_file,
             input_unknowns=(*self.dataset.unknowns, *self._config_unknowns()),
-            rerun=self.words(self.command, self.settings.paths, self.given),
+            rerun=self.command_line(self.command, self.settings.paths, self.given),
         )
 
-    def words(self, command: str, paths: Iterable[Path], given: Mapping[str, Any]) -> tuple[str, ...]:
+    def command_line(self, command: str, paths: Iterable[Path], options: Mapping[str, Any]) -> tuple[str, ...]:
         """A command line that reads the same settings file as this job."""
         found = None
         with suppress(AuditError):
             found = find_settings()
+        words = ("lidaraudit", command, *path_words(paths), *flag_words(options))
         file = ("--settings", *path_words([self.settings_file])) if self.settings_file else ("--no-settings",)
-        return (
-            "lidaraudit",
-            command,
-            *path_words(paths),
-            *flag_words(given),
-            *(file if self.settings_file != found else ()),
-        )
-
-    def _config_unknowns(self) -> Iterator[Unknown]:
-        if not (config := self.config):
-            return
-        for key in config.unresolved:
-            if key.removeprefix("datamodule.") in (*FEATURE_LISTS, *LOAD_KEYS, "num_classes"):
-                reason = f"Only training can resolve {key}, so the clouds were not checked against it."
-                yield Unknown(reason, "Give its value in place of VALUE", ("--set", f"{key}=VALUE"))
-        # Elsewhere --epochs says what the verdict is about. In a gate it only shortens the replay.
-        unbounded = config.endless or (self.command == "gate" and config.max_epochs is None)
-        if unbounded and _judges_a_run(self.command, self.settings):
-            reason = f"{config.source} does not say how long training runs, and the risk grows with every epoch."
-            yield Unknown(reason, "Give the most epochs that you will train in place of N", _EPOCHS)
+        return words if self.settings_file == found else (*words, *file)
 
     def needed_config(self) -> TrainingConfig:
         if self.config is None:
@@ -89,63 +84,93 @@ class Job:
 
         return open_run(self.dataset, self.needed_config(), self.settings, self.executor, self.progress)
 
-    @property
-    def lacks_clouds(self) -> bool:
-        """Whether SPT has yet to make the training clouds, as the dataset's unknowns say."""
-        return not clouds_by_stage(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
+    def on_device(self, work: Callable[[Job], Audit]) -> Audit:
+        """Do `work` through `run_on_device`. On a cluster, the client and each worker fall back on their own."""
+        if self.settings.scan_only or not (self.config and self.dataset.clouds):  # no batch will run
+            return work(self)
+        name = self.settings.device
+        if self.executor.is_remote and name != "cpu":  # a GPU that is asked of the workers need not be on the client
+            name = "auto"
+        audit = run_on_device(name, lambda device: work(replace(self, settings=evolve(self.settings, device=device))))
+        return replace(audit, not_checked=(*sorted(self.executor.notes), *audit.not_checked))
 
-    @contextmanager
-    def on(self, scheduler: str | None) -> Iterator[Job]:
-        """The job with its tasks on that Dask scheduler or, with None, on this machine."""
-        if scheduler is None:
-            yield self
+    def _config_unknowns(self) -> Iterator[Unknown]:
+        if not (config := self.config):
             return
-        from lidaraudit.parallel.cluster import connect
+        for key in config.unresolved:
+            if key.removeprefix("datamodule.") in (*FEATURE_LISTS, *LOAD_KEYS, "num_classes"):
+                reason = f"Only training can resolve {key}, so the clouds were not checked against it."
+                yield Unknown(reason, "Give its value in place of VALUE", ("--set", f"{key}=VALUE"))
+        # Elsewhere --epochs says what the verdict is about. In a gate it only shortens the replay.
+        unbounded = config.endless or (self.command == "gate" and config.max_epochs is None)
+        if unbounded and self.judges_training:
+            reason = f"{config.source} does not say how long training runs, and the risk grows with every epoch."
+            remedy = "Give the most epochs that you will train in place of N"
+            yield Unknown(reason, remedy, ("--set", "trainer.max_epochs=N"))
 
-        with connect(scheduler, self.settings.workers, self.settings.device) as cluster:
-            yield replace(self, executor=cluster)
 
-
-def start_job(
-    command: str,
-    paths: Paths,
-    settings: PathLike | SettingsFile | None,
-    keywords: Mapping[str, Any],
-    progress: Progress,
-) -> Job:
-    """The job, without its config and dataset."""
-    file = settings if settings is None or isinstance(settings, SettingsFile) else load_settings(Path(settings))
-    given = read_values(keywords, options_of(command))
+def start_job(command: str, paths: Paths, file: _File, options: dict[str, Any], progress: Progress) -> Job:
+    """Check the options and merge them with those of the settings file. The job has no config or dataset yet."""
+    if file is not None and not isinstance(file, SettingsFile):
+        file = load_settings(Path(file))
+    given = read_values(options, options_of(command))
     if sizes := {hyphenated(name): given.pop(name) for name in ("min_points", "max_points") if name in given}:
         given["thresholds"] = given.pop("thresholds", {}) | sizes
     chosen = merge(file.values if file else {}, given)
     chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths")
     if not chosen["paths"]:
         raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")
-    in_force = Settings(**chosen)
-    return Job(command, given, chosen, in_force, file.path if file else None, progress, Executor(in_force.workers))
+    settings = Settings(**chosen)
+    return Job(command, given, chosen, settings, file.path if file else None, progress, Executor(settings.workers))
 
 
-def with_inputs(job: Job) -> Job:
-    """The job with its config loaded and its files found."""
-    settings, config = job.settings, None
+@contextmanager
+def open_job(
+    command: str, paths: Paths, file: _File, options: dict[str, Any], progress: Progress, scheduler: str | None = None
+) -> Iterator[Job]:
+    """Start a job, load its config and find its files. Its tasks run on the Dask `scheduler`, or else locally."""
+    job = start_job(command, paths, file, options, progress)
+    settings, config, whole_run = job.settings, None, job.judges_training
     if settings.overrides and not settings.config:
         raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
     if settings.config:
-        # Hydra takes longer to import than a small tile takes to scan.
-        from lidaraudit.spt.config.load import load_config
+        from lidaraudit.spt.config.load import load_config  # importing Hydra takes longer than scanning a small tile
 
         config = load_config(settings.config, settings.overrides)
-    whole_run = _judges_a_run(job.command, settings)
     dataset = discover(
         settings.paths, config=config, hash_name=settings.hash, cloud_list=settings.clouds, whole_run=whole_run
     )
-    return replace(job, config=config, dataset=dataset)
+    if scheduler is None:
+        yield replace(job, config=config, dataset=dataset)
+        return
+    from lidaraudit.parallel.cluster import connect
+
+    with connect(scheduler, settings.workers, settings.device) as cluster:
+        yield replace(job, config=config, dataset=dataset, executor=cluster)
 
 
-def _judges_a_run(command: str, settings: Settings) -> bool:
-    """Rather than just the files that it is given."""
-    return command != "scan" and not (command == "gate" and settings.scan_only)
+def run_on_device(name: str, work: Callable[[str], Audit]) -> Audit:
+    """Call `work` with a device's name. When the GPU fails, "auto" starts again on the CPU.
+
+    Nothing from the first try is kept, because the fault may have corrupted it.
+    """
+    if name == "cpu":
+        return work(name)
+    try:
+        from lidaraudit.skeleton.device import choose_device
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns at length of what it then raises
+            choose_device(name)  # try it first, so that a gate does not find a bad GPU only after its scan
+        return work(name)
+    except Exception as error:
+        if not (cause := device_fault(error)):
+            raise
+        if name != "auto":
+            raise unusable_device(name, cause) from error
+    audit = work("cpu")  # outside the handler, whose traceback holds the first try's memory
+    note = f"The GPU could not be used, so the CPU did the job: {cause}."
+    return replace(audit, not_checked=(note, *audit.not_checked))
 
 
 def output_folder(out: PathLike) -> Path:
@@ -156,4 +181,5 @@ def output_folder(out: PathLike) -> Path:
 
 
 def path_words(paths: Iterable[Path]) -> list[str]:
+    """Paths as words of a command line, where none must look like a flag."""
     return [f"./{path}" if str(path).startswith("-") else str(path) for path in paths]

@@ -3,16 +3,17 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import worst_first
-from lidaraudit.audit.scanning import CloudCheck
+from lidaraudit.audit.runs import run_checked
 from lidaraudit.errors import AuditError
-from lidaraudit.repair.copy import write_copy
+from lidaraudit.repair.copy import CopyWriter
 from lidaraudit.repair.cuts import Limits
 from lidaraudit.repair.output import check_output
 from lidaraudit.repair.retile import Retiling
-from lidaraudit.repair.tree import RECORD, is_dataset_tree, plan_tree
+from lidaraudit.repair.tree import RECORD, CopyPlan, is_dataset_tree
 from lidaraudit.report.json_report import as_json
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.repair import FixResult, RetileResult
@@ -21,63 +22,21 @@ from lidaraudit.spt.dataset.discover import discover_tiles
 from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.storage import new_folder
 
-_RETILE_RECORD = "retile.json"
+if TYPE_CHECKING:
+    from lidaraudit.replay.inputs import RunInputs
 
 
 def run_fix(job: Job, out: Path | None, *, dry_run: bool) -> Audit:
-    config, dataset, paths = job.needed_config(), job.dataset, job.settings.paths
-    drop_level, in_tree = job.settings.drop_level, is_dataset_tree(dataset)
+    lacks_clouds, dataset, in_tree = job.lacks_clouds, job.dataset, is_dataset_tree(job.dataset)
     if out:
-        check_output(out, [*paths, *([dataset.root] if in_tree and dataset.root else [])], dataset)
+        check_output(out, [*job.settings.paths, *([dataset.root] if in_tree and dataset.root else [])], dataset)
     elif not dry_run:
         raise AuditError("No folder was named to write to. Give one with --out, or pass --dry-run.")
-    if job.lacks_clouds:
-        audit = job.audit().leaving_out(*dataset.not_checked, "Nothing was written.")
-        return replace(audit, rerun=(*audit.rerun, *(("--out", str(out)) if out else ()), *["--dry-run"] * dry_run))
-    with job.open_run() as run:
-        check = CloudCheck(job, run)
-        from lidaraudit.repair.fix import plan_repairs
-
-        repairs = plan_repairs(run)
-    tree, out = plan_tree(dataset, paths, repairs.removed), None if dry_run else out
-    with new_folder(out) if out else nullcontext() as draft:
-        pruned, failed = write_copy(
-            tree,
-            repairs.removed,
-            repairs.top,
-            draft=draft,
-            out=out or Path(),
-            workers=job.settings.workers,
-            progress=job.progress,
-        )
-        if path := next(filter(run.cache.changed, repairs.removed), None):
-            raise AuditError(f"{path} changed while it was being repaired. Run fix again.")
-        result = FixResult(
-            out=out,
-            dataset=out and out / tree.home,
-            data_dir=absolute(out) if out and in_tree else None,
-            pruned=tuple(pruned),
-            kept_share=1 - sum(each.voxels for each in pruned) / repairs.voxels,
-            dropped_level=drop_level,
-            excluded=repairs.excluded,
-            risk_before=repairs.before.per_run,
-            risk_after=repairs.after.per_run,
-        )
-        if draft:
-            (draft / RECORD).write_text(as_json(result), encoding="utf-8")
-    told = {finding.path for finding in repairs.after.findings}
-    found = (*dataset.findings, *tree.findings, *repairs.after.findings, *(f for f in failed if f.path not in told))
-    notes = [*dataset.not_checked, *repairs.after.not_checked, *tree.not_copied]
-    if drop_level and config.model_levels is None:
-        notes.append(f"{config.source} does not say which levels the model uses. It must stop below {drop_level}.")
-    if unrepaired := sum(finding.path in repairs.removed for finding in failed):
-        notes.append(f"The risk that is left counts {unrepaired:,} cloud(s) as pruned that could not be.")
-    findings = worst_first(dict.fromkeys(found))
-    audit = replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
-    if result.dataset:  # The copy is written, so what is unknown is settled on that.
-        given = {name: value for name, value in job.given.items() if name != "drop_level"}
-        audit = replace(audit, rerun=job.words("gate", [result.dataset], given))
-    return check.added_to(audit if result.dataset else replace(audit, rerun=(*audit.rerun, "--dry-run")))
+    audit = run_checked(job, lambda run: _repair(job, run, None if dry_run else out))
+    if lacks_clouds:
+        audit = audit.leaving_out("Nothing was written.")
+        audit = replace(audit, rerun=(*audit.rerun, "--out", str(out))) if out else audit
+    return replace(audit, rerun=(*audit.rerun, "--dry-run")) if dry_run else audit
 
 
 def run_retile(job: Job, out: Path) -> Audit:
@@ -88,7 +47,7 @@ def run_retile(job: Job, out: Path) -> Audit:
         retiling = Retiling(draft, out, limits)
         retiling.run(dataset, paths, job.settings.workers, job.progress)
         result = RetileResult(out, limits.least, limits.most, tuple(retiling.pieces))
-        (draft / _RETILE_RECORD).write_text(as_json(result), encoding="utf-8")
+        (draft / "retile.json").write_text(as_json(result), encoding="utf-8")
     return Audit(
         "retile",
         findings=worst_first((*dataset.findings, *retiling.findings)),
@@ -96,6 +55,44 @@ def run_retile(job: Job, out: Path) -> Audit:
         not_checked=(*dataset.not_checked, *retiling.not_checked),
         settings_file=job.settings_file,
     )
+
+
+def _repair(job: Job, run: "RunInputs", out: Path | None) -> Audit:
+    """Choose the repairs, and write the copy to `out`. With no `out`, only count what would be pruned."""
+    from lidaraudit.repair.fix import plan_repairs
+
+    repairs, dataset, drop_level = plan_repairs(run), job.dataset, job.settings.drop_level
+    plan = CopyPlan(dataset, job.settings.paths, repairs.removed)
+    with new_folder(out) if out else nullcontext() as draft:
+        writer = CopyWriter(plan, repairs.top, out or Path(), job.executor, job.progress)
+        pruned, failed = writer.write(draft) if draft else writer.count_losses()
+        if path := next(filter(run.cache.changed, repairs.removed), None):
+            raise AuditError(f"{path} changed while it was being repaired. Run fix again.")
+        result = FixResult(
+            out=out,
+            dataset=out and out / plan.home,
+            data_dir=absolute(out) if out and is_dataset_tree(dataset) else None,
+            pruned=tuple(pruned),
+            kept_share=1 - sum(each.voxels for each in pruned) / repairs.voxels,
+            dropped_level=drop_level,
+            excluded=repairs.excluded,
+            risk_before=repairs.before.per_run,
+            risk_after=repairs.after.per_run,
+        )
+        if draft:
+            (draft / RECORD).write_text(as_json(result), encoding="utf-8")
+    known = {finding.path for finding in repairs.after.findings}
+    findings = (*plan.findings, *repairs.after.findings, *(each for each in failed if each.path not in known))
+    notes = [*dataset.not_checked, *repairs.after.not_checked, *plan.not_copied]
+    if drop_level and run.config.model_levels is None:
+        notes.append(f"{run.config.source} does not say which levels the model uses. It must stop below {drop_level}.")
+    if unrepaired := sum(finding.path in repairs.removed for finding in failed):
+        notes.append(f"The risk that is left counts {unrepaired:,} cloud(s) as pruned that could not be.")
+    audit = replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
+    if result.dataset:  # The copy is written, so any unknown is settled by a gate on the copy.
+        options = {name: value for name, value in job.given.items() if name != "drop_level"}
+        return replace(audit, rerun=job.command_line("gate", [result.dataset], options))
+    return audit
 
 
 def _limits(settings: Settings) -> Limits:

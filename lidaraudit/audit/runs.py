@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -12,7 +14,8 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job, path_words
 from lidaraudit.audit.policy import Policy, worst_first
-from lidaraudit.audit.scanning import CloudCheck, scan_files
+from lidaraudit.checks.reading import CloudHook
+from lidaraudit.checks.registry import all_checks, choose_checks, essential_checks
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.repair.output import free_output
 from lidaraudit.report.geojson import write_geojson
@@ -20,7 +23,7 @@ from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import LIST_FLAGS, Unknown
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.settings.options import flag_words, options_of
-from lidaraudit.spt.dataset.files import split_id
+from lidaraudit.spt.dataset.files import clouds_by_stage, split_id
 from lidaraudit.spt.process import SptCheckout
 
 if TYPE_CHECKING:
@@ -36,7 +39,7 @@ _NOT_FOR_FIX = ("device", "memory", "workers", "cache", "fail_on")  # they do no
 
 def run_scan(job: Job, *, update_baseline: bool) -> Audit:
     policy = Policy(job, update_baseline=update_baseline)
-    audit = policy.judge(scan_files(job))
+    audit = policy.judge(_scan(job))
     if job.command == "gate":
         return audit.leaving_out("No batch was replayed, because of --scan-only.")
     if job.dataset.clouds:
@@ -44,27 +47,18 @@ def run_scan(job: Job, *, update_baseline: bool) -> Audit:
     return audit
 
 
-def run_replay(job: Job, command_line: Sequence[str], spt: SptCheckout | None = None) -> Audit:
-    if job.lacks_clouds:
-        return job.audit().leaving_out(*job.dataset.not_checked)
-    with job.open_run() as run:
-        check = CloudCheck(job, run)
-        audit = check.added_to(_with_replay(job.audit(), run, command_line, spt), own_code=bool(spt))
+def run_replay(job: Job, command_line: Sequence[str], spt: SptCheckout | None) -> Audit:
+    audit = run_checked(job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt))
     if audit.passed and audit.replay and not audit.replay.train.batches:
         return replace(audit, error="There was no training batch to replay.")
     return audit
 
 
 def run_risk(job: Job) -> Audit:
-    if job.lacks_clouds:
-        return job.audit().leaving_out(*job.dataset.not_checked)
-    with job.open_run() as run:
-        check = CloudCheck(job, run)
-        audit = _with_forecast(job, job.audit(), run)
-    risk = audit.risk
-    assert risk is not None
-    audit = check.added_to(replace(audit, findings=worst_first(dict.fromkeys((*job.dataset.findings, *risk.findings)))))
-    audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(run))
+    audit = run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
+    if not (risk := audit.risk):
+        return audit
+    audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
     if not risk.training_clouds:
         return replace(audit, risk=None, error="There is nothing to forecast: no training cloud is usable.")
     return audit
@@ -73,9 +67,9 @@ def run_risk(job: Job) -> Audit:
 def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) -> Audit:
     if job.settings.scan_only:
         return run_scan(job, update_baseline=update_baseline)
-    unmade, policy = job.lacks_clouds, Policy(job, update_baseline=update_baseline)
-    if unmade or not job.dataset.clouds:
-        audit = scan_files(job).leaving_out("No training batch was replayed.")
+    lacks_clouds, policy = job.lacks_clouds, Policy(job, update_baseline=update_baseline)
+    if lacks_clouds or not job.dataset.clouds:
+        audit = _scan(job).leaving_out("No training batch was replayed.")
         return policy.judge(audit if job.dataset.unknowns else replace(audit, input_unknowns=(_NOT_PREPROCESSED,)))
     with ExitStack() as stack:
         run, obstacle = None, ""
@@ -83,11 +77,11 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
             run = stack.enter_context(job.open_run())
         except AuditError as error:
             obstacle = str(error)
-        audit = scan_files(job, run)
-        # Whatever stops the replay, the scan's findings are still worth having, and often explain it.
+        audit = _scan(job, run)
+        # If the replay stops, the scan's findings are still reported. They often explain why.
         try:
             if run and not audit.interrupted:
-                audit = _with_replay(audit, run, command_line)
+                audit = _with_replay(job, audit, run, command_line, spt=None)
             if run and audit.replay and audit.replay.train.batches and not audit.replay.stopped:
                 # A gate's --epochs shortens its replay, and not the training that it guards.
                 settings = evolve(run.settings, epochs=max(run.epochs, run.config.max_epochs or 0))
@@ -106,7 +100,61 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
     return policy.judge(audit)
 
 
-def _with_replay(audit: Audit, run: RunInputs, command_line: Sequence[str], spt: SptCheckout | None = None) -> Audit:
+def run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: bool = False) -> Audit:
+    """Open the training run, make the essential checks of its clouds, and do `work`. For replay, risk and fix.
+
+    Their audits have the findings of those checks, but no scan. When SPT has yet to make the clouds, `work` is not
+    done. `user_code` says that it runs the user's own steps, so the keys that those may add are not unknown.
+    """
+    if job.lacks_clouds:
+        return job.audit().leaving_out(*job.dataset.not_checked)
+    with job.open_run() as run:
+        _ = run.epochs  # a bad value is refused before the long work
+        policy, used = Policy(job), {cloud.path for clouds in run.clouds.values() for cloud in clouds}
+        clouds = tuple(cloud for cloud in job.dataset.clouds if cloud.path in used)
+        dataset = replace(job.dataset, tiles=(), clouds=clouds, findings=())
+        scanned = _scan(replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks())), run)
+        if scanned.interrupted:
+            raise KeyboardInterrupt
+        audit = work(run)
+    findings = dict.fromkeys((*job.dataset.findings, *audit.findings, *(audit.risk.findings if audit.risk else ())))
+    audit = policy.judge(replace(audit, findings=tuple(findings), scan=scanned.scan, checks=scanned.checks))
+    baseline = audit.baseline and replace(audit.baseline, stale=())  # the tiles' entries were not looked for
+    unknowns = (*audit.input_unknowns, *(scanned.scan.unknowns if scanned.scan and not user_code else ()))
+    audit = replace(audit, scan=None, checks=(), baseline=baseline, input_unknowns=unknowns)
+    return audit.leaving_out(*_switched_off(essential_checks(), scanned.checks))
+
+
+def _scan(job: Job, run: RunInputs | None = None) -> Audit:
+    """Scan the job's files. A `run` is handed the skeletons that it lacks, so that no cloud is read twice."""
+    from lidaraudit.checks.scan import scan_dataset
+
+    settings = job.settings
+    if run and settings.select:  # A selection narrows the scan, and not what a run needs.
+        settings = evolve(settings, select=(*settings.select, *essential_checks()))
+    checks = tuple(check.name for check in choose_checks(settings.select, settings.ignore))
+    hook = CloudHook(*run.cache.hook) if run and run.cache.hook else None
+    with ThreadPoolExecutor(1) as importer:
+        # torch and torch_geometric take seconds to load, which they can do while workers read the clouds.
+        loading = importer.submit(importlib.import_module, "torch_geometric") if run else None
+        result = scan_dataset(job.dataset, job.config, settings, job.progress, hook, job.executor)
+        if loading:
+            loading.result()  # a second import would meet a half-loaded package, and hide the cause
+    reasons: dict[str, list[str]] = {}
+    for each in result.skipped:
+        reasons.setdefault(each.reason, []).append(each.check)
+    skipped = [f"Skipped {', '.join(names)}: {reason}." for reason, names in reasons.items()]
+    off = _switched_off((check.name for check in all_checks()), checks)
+    audit = replace(job.audit(), scan=result, checks=checks, interrupted=bool(result.stopped))
+    return audit.leaving_out(*skipped, *off, *result.not_checked)
+
+
+def _switched_off(names: Iterable[str], chosen: Sequence[str]) -> list[str]:
+    off = [name for name in names if name not in chosen]
+    return [f"Switched off: {', '.join(off)}."] if off else []
+
+
+def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[str], spt: SptCheckout | None) -> Audit:
     from lidaraudit.replay.run import replay_run
 
     began, epochs = time.perf_counter(), run.epochs
@@ -128,12 +176,14 @@ def _with_replay(audit: Audit, run: RunInputs, command_line: Sequence[str], spt:
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")
     if epochs < (trained := run.config.max_epochs or 0):
         audit = audit.leaving_out(f"The config trains for {trained:,} epochs; {epochs:,} were asked for.")
-    return audit.leaving_out(*run.dataset.not_checked, *result.not_checked, *_idle_chains(run))
+    return audit.leaving_out(*run.dataset.not_checked, *result.not_checked, *_idle_chains(job))
 
 
-def _idle_chains(run: RunInputs) -> list[str]:
-    """In a dataset tree these are unknowns. Loose clouds stand for training alone."""
-    return [f"The {split} chain was not run: it has no clouds." for split in run.config.chains if not run.clouds[split]]
+def _idle_chains(job: Job) -> list[str]:
+    """Notes for the chains with no clouds. Loose clouds only train. In a dataset tree, these are unknowns too."""
+    config = job.needed_config()
+    clouds = clouds_by_stage(job.dataset, config)
+    return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not clouds[split]]
 
 
 def _with_forecast(job: Job, audit: Audit, run: RunInputs) -> Audit:
@@ -154,7 +204,7 @@ def _with_forecast(job: Job, audit: Audit, run: RunInputs) -> Audit:
 
 
 def _fix_arguments(job: Job, run: RunInputs) -> list[str]:
-    """What gives `lidaraudit fix` the same clouds and config, and a folder to write."""
+    """The arguments that give `lidaraudit fix` the same clouds and config, and a free folder to write to."""
     chosen = {**job.chosen, "epochs": None if run.epochs == run.config.max_epochs else run.epochs}
     shared = {
         name: chosen[name] for name in options_of("fix") if chosen.get(name) is not None and name not in _NOT_FOR_FIX
@@ -164,7 +214,7 @@ def _fix_arguments(job: Job, run: RunInputs) -> list[str]:
 
 
 def _crs(job: Job, result: RiskResult) -> str | None:
-    """A cloud has none of its own. This is the one that the raw tiles of all the mapped clouds share."""
+    """The CRS that the raw tiles of all the mapped clouds share, if any. A cloud stores no CRS."""
     from lidaraudit.formats.las import open_tile
 
     mapped = {cloud.path for cloud in result.clouds if cloud.centres}

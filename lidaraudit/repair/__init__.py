@@ -1,1 +1,1 @@
-"""Write repaired clouds and tiles."""
+"""Chooses and writes repairs: pruned clouds for `fix`, cut tiles for `retile`, and the remedies for a risk."""

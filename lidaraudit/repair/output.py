@@ -1,4 +1,4 @@
-"""Where a command may write."""
+"""Checks the folder that a command is to write to, and suggests one that is free."""
 
 import itertools
 import os
@@ -30,7 +30,7 @@ def require_room(draft: Path, needed: int, out: Path) -> None:
 
 
 def free_output(name: str, inputs: Sequence[Path], dataset: Dataset) -> Path:
-    """One that `check_output` accepts, in the working folder or as little above it as can be."""
+    """An output folder that `check_output` accepts, in the working folder or as near above it as possible."""
     folders = (Path(*[os.pardir] * up) for up in range(len(Path.cwd().parts)))
     folder = next((each for each in folders if not _input_holding(each, inputs, dataset)), Path())
     names = (f"{name}-{number}" if number > 1 else name for number in itertools.count(1))
@@ -38,6 +38,7 @@ def free_output(name: str, inputs: Sequence[Path], dataset: Dataset) -> Path:
 
 
 def _input_holding(path: Path, inputs: Sequence[Path], dataset: Dataset) -> Path | None:
+    """The input folder that `path` is inside, if any."""
     real = Path(os.path.realpath(path))
     # A folder below an input may be a link to another disk.
     below = {file.path.parent for file in (*dataset.tiles, *dataset.clouds) if file.path not in inputs}
@@ -45,5 +46,5 @@ def _input_holding(path: Path, inputs: Sequence[Path], dataset: Dataset) -> Path
 
 
 def common_folder(paths: Iterable[Path]) -> Path:
-    """Files that are in no dataset tree keep their paths below this."""
+    """The deepest folder that holds all the paths. In the output, loose files keep their paths below it."""
     return Path(os.path.commonpath([absolute(path if path.is_dir() else path.parent) for path in paths]))

@@ -58,7 +58,7 @@ def _parents(cloud: Cloud, level: int) -> np.ndarray:
 
 
 def _with_voxel_parents(cloud: Cloud) -> Cloud:
-    """A cloud that was read for its skeleton alone has this link in one direction only."""
+    """Add level 0's `super_index` where it is absent. A cloud that was read for its skeleton has only `sub`."""
     voxels = cloud.children(1)
     if 0 not in cloud.levels or "super_index" in cloud.levels[0] or voxels is None:
         return cloud
@@ -70,7 +70,7 @@ def _with_voxel_parents(cloud: Cloud) -> Cloud:
 def _totals(below: np.ndarray | Ragged, old: np.ndarray | Ragged, parent: np.ndarray) -> np.ndarray | Ragged:
     """The sum of each node's children, in the form that `old` has."""
     if isinstance(below, Instances):
-        return _merged(below, parent, len(old))
+        return _merged_instances(below, parent, len(old))
     rows = below.dense() if isinstance(below, Histogram) else np.asarray(below)
     sums = np.zeros((len(old), *rows.shape[1:]), np.float64 if rows.dtype.kind == "f" else np.int64)
     np.add.at(sums, parent, rows.astype(sums.dtype))
@@ -81,7 +81,8 @@ def _totals(below: np.ndarray | Ragged, old: np.ndarray | Ragged, parent: np.nda
     return sums.astype(old.dtype)
 
 
-def _merged(below: Instances, parent: np.ndarray, nodes: int) -> Instances:
+def _merged_instances(below: Instances, parent: np.ndarray, nodes: int) -> Instances:
+    """Add up the children's overlaps with each object, for each parent."""
     objects, counts, classes = below.values
     pairs = np.stack([parent[below.owners], objects.astype(np.int64)], axis=1)
     distinct, first, entry = np.unique(pairs, axis=0, return_index=True, return_inverse=True)

@@ -1,16 +1,18 @@
-"""What goes where in the repaired copy, so that SPT finds all that it had and preprocesses nothing again.
+"""Plans what goes where in the repaired copy, so that SPT finds all that it had and preprocesses nothing again.
 
-Whatever the input holds is either planned or reported, since the user may delete the original.
+Everything in the input is either planned or reported, since the user may delete the original.
 """
 
 import itertools
 import os
 import stat
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from lidaraudit.errors import AuditError
 from lidaraudit.repair.output import common_folder
@@ -27,71 +29,49 @@ _SPLIT_ORDER = (UNPRUNED, *SPLITS)  # of the splits that share a folder, the fir
 
 @dataclass(frozen=True)
 class FileCopy:
+    """One file of the copy."""
+
     source: Path
+    target: Path
     size: int
-    cloud: bool
-    """A cloud of the chosen hash, which `--drop-level` changes."""
-    pruned: bool
-    hard_link: bool
-    """Whether it may be one."""
+    is_cloud: bool
+    """Whether it is a cloud of the chosen hash, which `--drop-level` changes."""
+    removed: tuple[int, ...]
+    """The level-1 nodes to prune."""
+    may_hard_link: bool
 
 
-@dataclass
 class CopyPlan:
-    """The keys are paths below the output folder."""
+    """The folders, files and links of the copy. Every target is a path below the output folder.
 
-    home: Path = Path()
-    """The new dataset."""
-    folders: dict[Path, Path] = field(default_factory=dict)
-    """With the real path of each original."""
-    files: dict[Path, FileCopy] = field(default_factory=dict)
-    links: dict[Path, Path] = field(default_factory=dict)
-    """Symbolic links. Each is relative, and stays inside the copy."""
-    findings: list[Finding] = field(default_factory=list)
-    not_copied: list[str] = field(default_factory=list)
-
-
-def is_dataset_tree(dataset: Dataset) -> bool:
-    """Rather than loose clouds."""
-    root = dataset.root and absolute(dataset.root)
-    inside = {
-        bool((place := cloud_place(each.path.parent)) and absolute(place.root) == root) for each in dataset.clouds
-    }
-    if len(inside) > 1:
-        raise AuditError(f"Some clouds are in the dataset {dataset.root} and some are not. Fix them separately.")
-    return any(inside)
-
-
-def plan_tree(dataset: Dataset, paths: Sequence[Path], pruned: Collection[Path]) -> CopyPlan:
-    """A dataset tree is copied whole, however little of it `paths` name."""
-    try:
-        planner = _Planner(pruned)
-        if dataset.root and is_dataset_tree(dataset):
-            planner.add_dataset(dataset.root, dataset.clouds[0].path, dataset.hash)
-        else:
-            planner.add_loose(paths)
-    except OSError as error:
-        raise AuditError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return planner.tree
-
-
-class _Planner:
-    """Plans real folders first and links last, so that a link can lead to the copy of what it led to.
-
-    `clouds` says that a path is where SPT reads clouds. A link there must not lead to a pruned cloud.
+    Real folders are planned first and links last, so that a link can lead to the copy of what it led to. In methods,
+    `clouds` says that SPT reads clouds at that path. A link there must not lead to a pruned cloud.
     """
 
-    def __init__(self, pruned: Collection[Path]) -> None:
-        self.tree = CopyPlan()
-        self._pruned = {absolute(path): path for path in pruned}
+    def __init__(self, dataset: Dataset, paths: Sequence[Path], removed: Mapping[Path, np.ndarray]) -> None:
+        """A dataset tree is copied whole, even when `paths` name only a part of it."""
+        self.home = Path()  # the new dataset
+        self.folders: dict[Path, Path] = {}  # the real path of each original, by target
+        self.files: list[FileCopy] = []
+        self.links: dict[Path, Path] = {}  # symbolic links, by target; each is relative and stays inside the copy
+        self.findings: list[Finding] = []
+        self.not_copied: list[str] = []
+        self._pruned = {absolute(path): (path, tuple(nodes.tolist())) for path, nodes in removed.items()}
         self._holds_pruned = {folder for path in self._pruned for folder in (path, *path.parents)}
-        self._copies: dict[Path, Path] = {}  # by real path
+        self._copies: dict[Path, Path] = {}  # targets, by real path
         self._whole_copies: dict[Path, Path] = {}  # those where SPT reads clouds, with nothing pruned
-        self._waiting: deque[tuple[Path, Path, bool]] = deque()
+        self._waiting: deque[tuple[Path, Path, bool]] = deque()  # links that have yet to be planned
+        try:
+            if dataset.root and is_dataset_tree(dataset):
+                self._add_dataset(dataset.root, dataset.clouds[0].path, dataset.hash)
+            else:
+                self._add_loose(paths)
+        except OSError as error:
+            raise AuditError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
-    def add_dataset(self, root: Path, cloud: Path, hash_name: str | None) -> None:
+    def _add_dataset(self, root: Path, cloud: Path, hash_name: str | None) -> None:
         processed = root / absolute(cloud).relative_to(absolute(root)).parts[0]
-        home = self.tree.home = Path(absolute(root).name)
+        home = self.home = Path(absolute(root).name)
         rest = [(each, home / each.name) for each in self._open(root, home) if each != processed]
         new, splits = home / processed.name, []
         for entry in self._open(processed, new):
@@ -99,7 +79,7 @@ class _Planner:
                 splits.append(entry)
             else:
                 rest.append((entry, new / entry.name))
-        others = set()
+        other_hashes = set()
         for split in sorted(splits, key=lambda split: _SPLIT_ORDER.index(split.name.lower())):
             if not hash_name:
                 self._add_split(split, new / split.name, new / UNPRUNED)
@@ -108,17 +88,17 @@ class _Planner:
                 if entry.name == hash_name and os.path.isdir(entry):  # noqa: PTH112
                     self._add_split(entry, new / split.name / hash_name, new / UNPRUNED / hash_name)
                 elif entry.name != hash_name and _is_hash_folder(entry):
-                    others.add(entry.name)
+                    other_hashes.add(entry.name)
                 else:
                     rest.append((entry, new / split.name / entry.name))
         for source, target in rest:
             self._add(source, target, clouds=False)
         self._add_links()
-        if others:
-            self._note(f"Other hash folders are not in the copy: {', '.join(sorted(others))}.")
+        if other_hashes:
+            self._note(f"Other hash folders are not in the copy: {', '.join(sorted(other_hashes))}.")
         self._note_rest(absolute(root).parent, [root])
 
-    def add_loose(self, paths: Sequence[Path]) -> None:
+    def _add_loose(self, paths: Sequence[Path]) -> None:
         base, named = common_folder(paths), {absolute(path): path for path in paths}
         for full, path in named.items():
             if not any(folder in named for folder in full.parents):
@@ -127,10 +107,10 @@ class _Planner:
         self._note_rest(base, paths)
 
     def _add_split(self, folder: Path, target: Path, unpruned: Path) -> None:
-        """Keep SPT's links between splits. Validation and test keep every point, so theirs may lead elsewhere."""
+        """Keep SPT's links between splits. Validation and test keep every point, so theirs lead to unpruned clouds."""
         real, has_pruned = _real(folder), absolute(folder) in self._holds_pruned
         shared = real in self._copies and not has_pruned
-        if shared and real not in self._whole_copies and unpruned not in self.tree.folders:
+        if shared and real not in self._whole_copies and unpruned not in self.folders:
             self._add_folder(folder, unpruned, clouds=True)
         if not has_pruned and real in self._whole_copies:
             self._link(target, self._whole_copies[real])
@@ -138,7 +118,7 @@ class _Planner:
             self._add_folder(folder, target, clouds=True)
 
     def _add(self, source: Path, target: Path, clouds: bool, *, follow: bool = False) -> None:
-        if target == Path(RECORD):  # an earlier run's, which this run's must not be written over
+        if target == Path(RECORD):  # an earlier run's record is kept, under another name
             names = (Path(f"fix-{number}.json") for number in itertools.count(1))
             target = next(name for name in names if not os.path.lexists(source.parent / name))
         if os.path.islink(source) and not follow:  # noqa: PTH114
@@ -156,29 +136,27 @@ class _Planner:
         elif not os.access(source, os.R_OK):
             self._report(source, "error", "it cannot be read")
         else:
-            self._add_file(source, target, clouds, status)
+            self._add_file(source, target, clouds, status.st_size)
 
     def _add_folder(self, source: Path, target: Path, clouds: bool) -> None:
-        self._remember(source, target, clouds)
-        entries = self._open(source, target)
+        entries = self._open(source, target, clouds)
         case = target != Path() and is_case(source / "case.json")  # its clouds are a record, and must not change
         for entry in entries:
             self._add(entry, target / entry.name, clouds and not case)
 
-    def _add_file(self, source: Path, target: Path, clouds: bool, status: os.stat_result) -> None:
+    def _add_file(self, source: Path, target: Path, clouds: bool, size: int) -> None:
         if not source.is_symlink():
             self._remember(source, target, clouds)
-        pruned = self._pruned.get(absolute(source))
-        private = source.name in _REWRITTEN_BY_SPT
-        cloud = clouds and source.name.lower().endswith(CLOUD_SUFFIXES) and not source.name.startswith("._")
-        self.tree.files[target] = FileCopy(pruned or source, status.st_size, cloud, bool(pruned), not private)
+        is_cloud = clouds and source.name.lower().endswith(CLOUD_SUFFIXES) and not source.name.startswith("._")
+        source, removed = self._pruned.get(absolute(source), (source, ()))  # as the other results spell its path
+        self.files.append(FileCopy(source, target, size, is_cloud, removed, source.name not in _REWRITTEN_BY_SPT))
 
     def _add_links(self) -> None:
-        """A link stays one where the copy has what it leads to. Otherwise that takes its place."""
+        """Keep each link whose destination is in the copy. Replace every other link with what it leads to."""
         while self._waiting:
             source, target, clouds = self._waiting.popleft()
             real = _real(source)
-            above = {self.tree.folders[each]: each for each in target.parents if each in self.tree.folders}
+            above = {self.folders[each]: each for each in target.parents if each in self.folders}
             copy = above.get(real) or (self._whole_copies if clouds else self._copies).get(real)
             if copy and absolute(source) not in self._holds_pruned and source.name not in _REWRITTEN_BY_SPT:
                 self._link(target, copy)
@@ -187,15 +165,15 @@ class _Planner:
             else:
                 self._add(source, target, clouds, follow=True)
 
-    def _open(self, source: Path, target: Path) -> list[Path]:
+    def _open(self, source: Path, target: Path, clouds: bool = False) -> list[Path]:
         """Plan a folder, and list what it holds."""
         try:
             entries = sorted(source.iterdir())
         except OSError as error:
             self._report(source, "error", f"the folder cannot be listed ({error.strerror})")
             entries = []
-        self.tree.folders[target] = _real(source)
-        self._copies.setdefault(_real(source), target)
+        self.folders[target] = _real(source)
+        self._remember(source, target, clouds)
         return entries
 
     def _remember(self, source: Path, target: Path, clouds: bool) -> None:
@@ -205,7 +183,7 @@ class _Planner:
             self._whole_copies.setdefault(real, target)
 
     def _link(self, target: Path, copy: Path) -> None:
-        self.tree.links[target] = Path(os.path.relpath(copy, target.parent))
+        self.links[target] = Path(os.path.relpath(copy, target.parent))
 
     def _report_unreachable(self, source: Path, error: OSError) -> None:
         if not os.path.islink(source):  # noqa: PTH114
@@ -218,10 +196,10 @@ class _Planner:
 
     def _report(self, source: Path, severity: Severity, reason: str) -> None:
         message, advice = f"It is not in the copy: {reason}.", "Keep the original if you need it."
-        self.tree.findings.append(Finding("unreadable-file", severity, source, message, advice=advice))
+        self.findings.append(Finding("unreadable-file", severity, source, message, advice=advice))
 
     def _note_rest(self, base: Path, copied: Sequence[Path]) -> None:
-        """The output stands in for `base`, so name what else that holds, such as another dataset."""
+        """The output replaces `base`, so name what else `base` holds, such as another dataset."""
         named = set(map(absolute, copied))
         partly = {folder for path in named for folder in path.parents if folder.is_relative_to(base)}
         rest: list[Path] = []
@@ -233,11 +211,22 @@ class _Planner:
             self._note(f"The rest of {base} is not in the copy: {joined(names)}.")
 
     def _note(self, sentence: str) -> None:
-        self.tree.not_copied.append(f"{sentence} Move what you need before you delete the original.")
+        self.not_copied.append(f"{sentence} Move what you need before you delete the original.")
+
+
+def is_dataset_tree(dataset: Dataset) -> bool:
+    """Whether the clouds are in SPT's folder layout, rather than loose."""
+    root = dataset.root and absolute(dataset.root)
+    inside = {
+        bool((place := cloud_place(each.path.parent)) and absolute(place.root) == root) for each in dataset.clouds
+    }
+    if len(inside) > 1:
+        raise AuditError(f"Some clouds are in the dataset {dataset.root} and some are not. Fix them separately.")
+    return any(inside)
 
 
 def _is_hash_folder(entry: Path) -> bool:
-    """SPT's links between splits are absolute, so those of an old hash may be broken."""
+    """A broken link counts too: SPT's links between splits are absolute, so those of an old hash may be broken."""
     broken = not entry.suffix and not os.path.exists(entry)  # noqa: PTH110
     return not entry.name.startswith(".") and (broken or os.path.isdir(entry))  # noqa: PTH112
 
