@@ -65,6 +65,7 @@ def run_risk(job: Job) -> Audit:
 
 
 def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) -> Audit:
+    """Scan, replay and forecast, and judge all three together."""
     if job.settings.scan_only:
         return run_scan(job, update_baseline=update_baseline)
     lacks_clouds, policy = job.lacks_clouds, Policy(job, update_baseline=update_baseline)
@@ -180,7 +181,7 @@ def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[
 
 
 def _idle_chains(job: Job) -> list[str]:
-    """Notes for the chains with no clouds. Loose clouds only train. In a dataset tree, these are unknowns too."""
+    """A note for each chain that has no clouds, as when all clouds are loose and so count as training clouds."""
     config = job.needed_config()
     clouds = clouds_by_stage(job.dataset, config)
     return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not clouds[split]]
