@@ -169,7 +169,7 @@ def test_one_cloud_of_many_is_all_nan(command):
     assert errors(judge(command, "many", epochs=1)) == {("non-finite", "odd.h5")}
 
 
-def test_each_cloud_is_read_once_for_all_commands(monkeypatch):
+def test_each_cloud_is_read_once_for_all_commands():
     tree()
     assert passes(judge("risk"))
     assert judge("gate").scan.cached == 4
@@ -244,6 +244,10 @@ def test_retile_fails_when_it_keeps_no_tile():
 def test_a_limit_of_1_is_ambiguous(limit):
     with pytest.raises(AuditError, match="1% or as 100%"):
         judge("risk", put("a.h5"), max_risk=limit)
+
+
+def test_a_limit_with_a_percent_sign_or_below_1_is_clear():
+    put("a.h5")
     assert [judge("risk", "a.h5", max_risk=each).risk.max_risk for each in ("1%", "100%", 0.5)] == [0.01, 1, 0.5]
 
 

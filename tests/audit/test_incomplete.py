@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +11,7 @@ import yaml
 
 from lidaraudit import api
 from lidaraudit.api import Verdict
-from tests.audit.trees import CONFIG, HASH, JUDGES, folder, judge, passes, raw, settling, tree, unknown
+from tests.audit.trees import CONFIG, EFFORT, HASH, JUDGES, QUICK, folder, judge, passes, raw, settling, tree, unknown
 from tests.cli.running import REPORTED
 from tests.paths import SAMPLE
 
@@ -18,6 +19,7 @@ FOURS = "datamodule.dataloader.batch_size=4"
 TRAINVAL = "datamodule.trainval=true"
 QUARTERS = [f"__TILE_{x}-{y}_OF_2-2" for x in (1, 2) for y in (1, 2)]
 SIX = ["lake", "town_a", "town_b", "town_a-2", "town_b-2", "town_a-3"]
+QUICK_FLAGS = ["--effort", EFFORT, "--no-remedies"]
 every_judge = pytest.mark.parametrize("command", JUDGES)
 
 
@@ -37,13 +39,14 @@ def test_a_healthy_tree_passes_with_no_flag(command):
 def test_a_cloud_that_may_have_left_the_list_is_not_counted_on(command):
     """Without any one town, `lake` is alone in the last batch of one epoch in five."""
     tree(SIX)
-    reason = unknown(judge(command, "data", FOURS, epochs=3000))
+    enough_to_decide = {} if command == "replay" else {"effort": 0.1}
+    reason = unknown(judge(command, "data", FOURS, epochs=3000, **enough_to_decide))
     assert "not be the 6 on disk" in reason and "held 1 cloud" in reason and "lake.h5" in reason
 
 
 def test_a_confirmed_list_is_judged_as_it_is(cli):
     tree(SIX)
-    command = settling(cli("risk", "data", "--config", CONFIG, "--no-remedies", "--format", "json").json)
+    command = settling(cli("risk", "data", "--config", CONFIG, *QUICK_FLAGS, "--format", "json").json)
     Path("clouds.txt").write_text("\n".join(SIX))
     assert cli(*command).status == 0
     Path("clouds.txt").write_text("\n".join(SIX[:5]))
@@ -165,13 +168,13 @@ def test_a_tile_that_the_list_leaves_out_needs_no_cloud():
     assert passes(judge("replay", clouds="clouds.txt"))
 
 
-@pytest.mark.parametrize("split", ["train", "val"])
-def test_a_tile_with_some_of_its_sub_tiles(split):
-    tree(["town_a"], suffixes=QUARTERS)
-    assert passes(judge("gate", "data", "datamodule.xy_tiling=2"))
-    for path in sorted(folder(split).iterdir())[2:]:
-        path.unlink()
-    assert "TILE_2-1_OF_2-2.h5" in unknown(judge("gate", "data", "datamodule.xy_tiling=2"))
+def test_a_tile_with_some_of_its_sub_tiles():
+    assert passes(judge("gate", tree(["town_a"], suffixes=QUARTERS), "datamodule.xy_tiling=2"))
+    for split in ("train", "val"):
+        tree(["town_a"], suffixes=QUARTERS)
+        for path in sorted(folder(split).iterdir())[2:]:
+            path.unlink()
+        assert "TILE_2-1_OF_2-2.h5" in unknown(judge("gate", "data", "datamodule.xy_tiling=2")), split
 
 
 def test_clouds_of_another_tiling_are_not_enough():
@@ -228,15 +231,16 @@ def test_an_undecided_forecast(cli):
 def test_a_run_without_end(command):
     tree(["town_a"])
     endless = {"config": CONFIG, "overrides": ["trainer.max_epochs=-1"], "epochs": 2}
-    audit = getattr(api, command)("data", **endless, **({"dry_run": True} if command == "fix" else {}))
+    audit = getattr(api, command)("data", **endless, **QUICK[command])
     assert "how long training runs" in unknown(audit)
     assert audit.incomplete[0].flags == ("--set", "trainer.max_epochs=N")
 
 
 def test_a_gate_does_not_take_its_own_epochs_for_the_run():
     tree(["town_a"])
-    assert "how long" in unknown(api.gate("data", config=CONFIG, overrides=["trainer.max_epochs=null"], epochs=2))
-    audit = api.gate("data", config=CONFIG, epochs=2)
+    gate = partial(api.gate, "data", config=CONFIG, epochs=2, **QUICK["gate"])
+    assert "how long" in unknown(gate(overrides=["trainer.max_epochs=null"]))
+    audit = gate()
     assert passes(audit) and audit.risk.epochs == 800
 
 
@@ -278,7 +282,8 @@ def test_the_printed_command_keeps_the_users_settings(cli):
     Path("lidaraudit.toml").write_text("max-risk = 0")
     Path("clouds.txt").write_text("town_a")
     flags = ["--max-risk", "100%", "--min-points", 5, "--label-map", "0,1", "--ignore", "unmapped-label", "--no-cache"]
-    report = cli("gate", "data", "--config", CONFIG, "--epochs", 1, "--no-settings", *flags, "--format", "json").json
+    arguments = ["gate", "data", "--config", CONFIG, "--epochs", 1, "--no-settings", *QUICK_FLAGS]
+    report = cli(*arguments, *flags, "--format", "json").json
     again = cli(*settling(report), "--format", "json").json
     assert (again["status"], again["settings"], again["risk"]["max_risk"]) == (0, None, 1)
     assert not any(each["check"] == "tile-size" for each in again["findings"])

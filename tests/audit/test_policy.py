@@ -12,7 +12,7 @@ STORED = Path(__file__).with_name("baseline-1.json")
 
 
 @pytest.fixture(autouse=True)
-def _dataset():
+def _dataset(_isolated):
     damaged("data/raw/train/broken.laz")
     shutil.copy(SYNTHETIC / "raw" / "sliver.laz", "data/raw/train")
 

@@ -12,6 +12,15 @@ CONFIG = SAMPLE / "config.yaml"
 HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
 """The name that SPT 2.0 itself gave its folder, with the sample's settings."""
 JUDGES = ["replay", "risk", "gate", "fix"]
+EFFORT = 0.01
+QUICK = {
+    "scan": {},
+    "replay": {},
+    "risk": {"effort": EFFORT, "remedies": False},
+    "gate": {"effort": EFFORT, "remedies": False},
+    "fix": {"effort": EFFORT, "dry_run": True},
+}
+"""For each command, the options that skip work which these tests do not look at."""
 
 
 def folder(split="train", hash_name=HASH):
@@ -44,9 +53,8 @@ def tree(train=("town_a", "town_b"), hash_name=HASH, suffixes=("",)):
 def judge(command, paths="data", *overrides, epochs=5, **options):
     """A short run with one cloud in each batch, which keeps it quick."""
     short = [f"trainer.max_epochs={epochs}", "datamodule.dataloader.batch_size=1", "datamodule.val_on_test=false"]
-    own = {"fix": {"dry_run": True}, "risk": {"remedies": False}, "gate": {"remedies": False}}.get(command, {})
-    own |= {"effort": 0.1} if command in ("risk", "gate", "fix") else {}
-    return getattr(api, command)(paths, **{"config": CONFIG, "overrides": [*short, *overrides], **own, **options})
+    usual = {"config": CONFIG, "overrides": [*short, *overrides], **QUICK[command]}
+    return getattr(api, command)(paths, **(usual | options))
 
 
 def passes(audit):

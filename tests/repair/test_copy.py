@@ -16,14 +16,16 @@ import pytest
 
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
+from tests.cli.conftest import cli  # noqa: F401
 from tests.cli.running import COMMAND, CONFIG, clouds, damaged, spawn
 from tests.paths import SYNTHETIC
 from tests.repair.tiles import contents, names_in
 
 HASH = "5d1c0b7e9a4f4e62b83a7c90f1d26e48"
 ALONE = "datamodule.dataloader.batch_size=1"
-OPTIONS = {"config": CONFIG, "effort": 0.1, "max_risk": 0.2, "workers": 1, "overrides": [ALONE]}
-FLAGS = ["--config", CONFIG, "--set", ALONE, "--hash", HASH, "--effort", 0.1, "--max-risk", 0.2, "--workers", 1]
+EFFORT = 0.01
+OPTIONS = {"config": CONFIG, "effort": EFFORT, "max_risk": 0.2, "workers": 1, "overrides": [ALONE]}
+FLAGS = ["--config", CONFIG, "--set", ALONE, "--hash", HASH, "--effort", EFFORT, "--max-risk", 0.2, "--workers", 1]
 ROOT, NEW = Path("data/lidar"), Path("out/lidar")
 TRAIN, VAL, TEST = (Path("processed", split, HASH) for split in ("train", "val", "test"))
 LAKE, TILE, FILTER = TRAIN / "lake.h5", Path("raw/train/town_a.laz"), Path("processed/pre_filter.pt")
@@ -87,13 +89,14 @@ def free_room(monkeypatch, size):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
 
 
-def test_the_copy_can_replace_the_original():
+@pytest.mark.real_workers
+def test_the_copy_can_replace_the_original(cli):  # noqa: F811
     add_lake()
     for name in (".notes", "raw/.git/HEAD", "processed/train/log.txt", TRAIN / ".hidden" / "old.h5"):
         damaged(ROOT / name)
     (ROOT / "raw/empty").mkdir()
     before = files(ROOT)
-    run = spawn("fix", ROOT, *FLAGS, "--out", "repaired")
+    run = cli("fix", ROOT, *FLAGS, "--out", "repaired")
     assert files(ROOT) == before, run.err
 
     Path("data").rename("data.old")
@@ -236,7 +239,7 @@ def test_a_gate_is_not_disturbed_by_new_hard_links():
             stages.add(stage)
             shutil.copytree(ROOT, f"links/{len(stages)}", copy_function=os.link)
 
-    audit = api.gate(ROOT, config=CONFIG, hash=HASH, epochs=2, effort=0.1, workers=1, progress=link_clouds)
+    audit = api.gate(ROOT, config=CONFIG, hash=HASH, epochs=2, effort=EFFORT, workers=1, progress=link_clouds)
     assert (audit.replay is not None, [each for each in audit.findings if "changed" in each.message]) == (True, [])
 
 
