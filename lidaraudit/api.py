@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lidaraudit.audit.job import open_job, output_folder, run_on_device, start_job
-from lidaraudit.audit.runs import run_gate, run_replay, run_risk, run_scan
+from lidaraudit.audit.devices import run_job_on_device, run_on_device
+from lidaraudit.audit.job import open_job, output_folder, start_job
+from lidaraudit.audit.runs import run_fix, run_gate, run_replay, run_retile, run_risk, run_scan
 from lidaraudit.errors import AuditError
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
@@ -74,7 +75,7 @@ def replay(
         raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
     with open_job("replay", paths, settings, options, progress, scheduler) as job:
         work = partial(run_replay, command_line=command_line, spt=checkout)
-        return work(job) if checkout else job.on_device(work)
+        return work(job) if checkout else run_job_on_device(job, work)
 
 
 def risk(
@@ -86,7 +87,7 @@ def risk(
 ) -> Audit:
     """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
     with open_job("risk", paths, settings, options, progress) as job:
-        return job.on_device(run_risk)
+        return run_job_on_device(job, run_risk)
 
 
 def gate(
@@ -101,7 +102,7 @@ def gate(
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
     with open_job("gate", paths, settings, options, progress, scheduler) as job:
-        return job.on_device(partial(run_gate, command_line=command_line, update_baseline=update_baseline))
+        return run_job_on_device(job, partial(run_gate, command_line=command_line, update_baseline=update_baseline))
 
 
 def fix(
@@ -114,10 +115,9 @@ def fix(
     **options: Any,
 ) -> Audit:
     """Write a repaired copy of the clouds under `out`. The audit fails when the risk left is above `max_risk`."""
-    from lidaraudit.audit.repairs import run_fix
-
     with open_job("fix", paths, settings, options, progress) as job:
-        return job.on_device(partial(run_fix, out=None if out is None else output_folder(out), dry_run=dry_run))
+        folder = None if out is None else output_folder(out)
+        return run_job_on_device(job, partial(run_fix, out=folder, dry_run=dry_run))
 
 
 def retile(
@@ -129,8 +129,6 @@ def retile(
     **options: Any,
 ) -> Audit:
     """Write the raw tiles under `out`, cut to between `min_points` and `max_points`."""
-    from lidaraudit.audit.repairs import run_retile
-
     return run_retile(start_job("retile", paths, settings, options, progress), output_folder(out))
 
 

@@ -1,17 +1,14 @@
-"""A job is one command with its settings, config and dataset, and the device and executor that it runs on."""
+"""A job is one command with its settings, config and dataset, all checked before any long work starts."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve
-
-from lidaraudit.errors import AuditError, device_fault, unusable_device
+from lidaraudit.errors import AuditError
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
@@ -84,16 +81,6 @@ class Job:
 
         return open_run(self.dataset, self.needed_config(), self.settings, self.executor, self.progress)
 
-    def on_device(self, work: Callable[[Job], Audit]) -> Audit:
-        """Do `work` through `run_on_device`. On a cluster, the client and each worker fall back on their own."""
-        if self.settings.scan_only or not (self.config and self.dataset.clouds):  # no batch will run
-            return work(self)
-        name = self.settings.device
-        if self.executor.is_remote and name != "cpu":  # a GPU that is asked of the workers need not be on the client
-            name = "auto"
-        audit = run_on_device(name, lambda device: work(replace(self, settings=evolve(self.settings, device=device))))
-        return replace(audit, not_checked=(*sorted(self.executor.notes), *audit.not_checked))
-
     def _config_unknowns(self) -> Iterator[Unknown]:
         if not (config := self.config):
             return
@@ -147,30 +134,6 @@ def open_job(
 
     with connect(scheduler, settings.workers, settings.device) as cluster:
         yield replace(job, config=config, dataset=dataset, executor=cluster)
-
-
-def run_on_device(name: str, work: Callable[[str], Audit]) -> Audit:
-    """Call `work` with a device's name. When the GPU fails, "auto" starts again on the CPU.
-
-    Nothing from the first try is kept, because the fault may have corrupted it.
-    """
-    if name == "cpu":
-        return work(name)
-    try:
-        from lidaraudit.skeleton.device import choose_device
-
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch warns at length of what it then raises
-            choose_device(name)  # try it first, so that a gate does not find a bad GPU only after its scan
-        return work(name)
-    except Exception as error:
-        if not (cause := device_fault(error)):
-            raise
-        if name != "auto":
-            raise unusable_device(name, cause) from error
-    audit = work("cpu")  # outside the handler, whose traceback holds the first try's memory
-    note = f"The GPU could not be used, so the CPU did the job: {cause}."
-    return replace(audit, not_checked=(note, *audit.not_checked))
 
 
 def output_folder(out: PathLike) -> Path:

@@ -1,4 +1,4 @@
-"""Runs scan, replay, risk and gate, each from a job to its audit. Each imports only the engine that it uses."""
+"""Runs each command, from its job to its audit. Each imports only the engine that it uses."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import importlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -17,16 +18,23 @@ from lidaraudit.audit.policy import Policy, worst_first
 from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks, essential_checks
 from lidaraudit.errors import AuditError, UnreadableError
-from lidaraudit.repair.output import free_output
+from lidaraudit.repair.output import check_output, free_output
+from lidaraudit.repair.tree import RECORD, CopyPlan, is_dataset_tree
 from lidaraudit.report.geojson import write_geojson
+from lidaraudit.report.json_report import as_json
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import LIST_FLAGS, Unknown
+from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.risk import RiskResult
-from lidaraudit.settings.options import flag_words, options_of
+from lidaraudit.settings.options import USUAL_RADIUS, Settings, flag_words, options_of
+from lidaraudit.spt.dataset.discover import discover_tiles
 from lidaraudit.spt.dataset.files import clouds_by_stage, split_id
+from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.spt.process import SptCheckout
+from lidaraudit.storage import new_folder
 
 if TYPE_CHECKING:
+    from lidaraudit.repair.cuts import Limits
     from lidaraudit.replay.inputs import RunInputs
 
 _NOT_PREPROCESSED = Unknown(
@@ -48,14 +56,14 @@ def run_scan(job: Job, *, update_baseline: bool) -> Audit:
 
 
 def run_replay(job: Job, command_line: Sequence[str], spt: SptCheckout | None) -> Audit:
-    audit = run_checked(job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt))
+    audit = _run_checked(job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt))
     if audit.passed and audit.replay and not audit.replay.train.batches:
         return replace(audit, error="There was no training batch to replay.")
     return audit
 
 
 def run_risk(job: Job) -> Audit:
-    audit = run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
+    audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
     if not (risk := audit.risk):
         return audit
     audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
@@ -101,7 +109,40 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
     return policy.judge(audit)
 
 
-def run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: bool = False) -> Audit:
+def run_fix(job: Job, out: Path | None, *, dry_run: bool) -> Audit:
+    lacks_clouds, dataset, in_tree = job.lacks_clouds, job.dataset, is_dataset_tree(job.dataset)
+    if out:
+        check_output(out, [*job.settings.paths, *([dataset.root] if in_tree and dataset.root else [])], dataset)
+    elif not dry_run:
+        raise AuditError("No folder was named to write to. Give one with --out, or pass --dry-run.")
+    audit = _run_checked(job, lambda run: _repair(job, run, None if dry_run else out))
+    if lacks_clouds:
+        audit = audit.leaving_out("Nothing was written.")
+        audit = replace(audit, rerun=(*audit.rerun, "--out", str(out))) if out else audit
+    return replace(audit, rerun=(*audit.rerun, "--dry-run")) if dry_run else audit
+
+
+def run_retile(job: Job, out: Path) -> Audit:
+    from lidaraudit.repair.retile import Retiling
+
+    paths = job.settings.paths
+    dataset, limits = discover_tiles(paths), _limits(job.settings)
+    check_output(out, [*paths, *([dataset.root / "raw"] if dataset.root else [])], dataset)
+    with new_folder(out) as draft:
+        retiling = Retiling(draft, out, limits)
+        retiling.run(dataset, paths, job.settings.workers, job.progress)
+        result = RetileResult(out, limits.least, limits.most, tuple(retiling.pieces))
+        (draft / "retile.json").write_text(as_json(result), encoding="utf-8")
+    return Audit(
+        "retile",
+        findings=worst_first((*dataset.findings, *retiling.findings)),
+        retiling=result,
+        not_checked=(*dataset.not_checked, *retiling.not_checked),
+        settings_file=job.settings_file,
+    )
+
+
+def _run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: bool = False) -> Audit:
     """Open the training run, make the essential checks of its clouds, and do `work`. For replay, risk and fix.
 
     Their audits have the findings of those checks, but no scan. When SPT has yet to make the clouds, `work` is not
@@ -229,3 +270,56 @@ def _crs(job: Job, result: RiskResult) -> str | None:
         except UnreadableError:
             return None
     return names.pop() if len(names) == 1 else None
+
+
+def _repair(job: Job, run: RunInputs, out: Path | None) -> Audit:
+    """Choose the repairs, and write the copy to `out`. With no `out`, only count what would be pruned."""
+    from lidaraudit.repair.copy import CopyWriter
+    from lidaraudit.repair.fix import plan_repairs
+
+    repairs, dataset, drop_level = plan_repairs(run), job.dataset, job.settings.drop_level
+    plan = CopyPlan(dataset, job.settings.paths, repairs.removed)
+    with new_folder(out) if out else nullcontext() as draft:
+        writer = CopyWriter(plan, repairs.top, out or Path(), job.executor, job.progress)
+        pruned, failed = writer.write(draft) if draft else writer.count_losses()
+        if path := next(filter(run.cache.changed, repairs.removed), None):
+            raise AuditError(f"{path} changed while it was being repaired. Run fix again.")
+        result = FixResult(
+            out=out,
+            dataset=out and out / plan.home,
+            data_dir=absolute(out) if out and is_dataset_tree(dataset) else None,
+            pruned=tuple(pruned),
+            kept_share=1 - sum(each.voxels for each in pruned) / repairs.voxels,
+            dropped_level=drop_level,
+            excluded=repairs.excluded,
+            risk_before=repairs.before.per_run,
+            risk_after=repairs.after.per_run,
+        )
+        if draft:
+            (draft / RECORD).write_text(as_json(result), encoding="utf-8")
+    known = {finding.path for finding in repairs.after.findings}
+    findings = (*plan.findings, *repairs.after.findings, *(each for each in failed if each.path not in known))
+    notes = [*dataset.not_checked, *repairs.after.not_checked, *plan.not_copied]
+    if drop_level and run.config.model_levels is None:
+        notes.append(f"{run.config.source} does not say which levels the model uses. It must stop below {drop_level}.")
+    if unrepaired := sum(finding.path in repairs.removed for finding in failed):
+        notes.append(f"The risk that is left counts {unrepaired:,} cloud(s) as pruned that could not be.")
+    audit = replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
+    if result.dataset:  # The copy is written, so any unknown is settled by a gate on the copy.
+        options = {name: value for name, value in job.given.items() if name != "drop_level"}
+        return replace(audit, rerun=job.command_line("gate", [result.dataset], options))
+    return audit
+
+
+def _limits(settings: Settings) -> Limits:
+    from lidaraudit.repair.cuts import Limits
+
+    thresholds, radius = settings.thresholds, USUAL_RADIUS if settings.island_radius is None else settings.island_radius
+    if thresholds.max_points < 1:
+        raise AuditError(f"max-points is {thresholds.max_points}; it must be at least 1.")
+    if radius <= 0:
+        raise AuditError(f"island-radius is {radius:g}; it must be above 0.")
+    if settings.island_radius is not None and not settings.drop_islands:
+        raise AuditError("--island-radius does nothing without --drop-islands.")
+    least, most = int(thresholds.min_points), int(thresholds.max_points)
+    return Limits(least, most, radius if settings.drop_islands else None, thresholds.island_share)

@@ -7,12 +7,10 @@ import itertools
 import os
 import stat
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
 
 from lidaraudit.errors import AuditError
 from lidaraudit.repair.output import common_folder
@@ -48,7 +46,7 @@ class CopyPlan:
     `clouds` says that SPT reads clouds at that path. A link there must not lead to a pruned cloud.
     """
 
-    def __init__(self, dataset: Dataset, paths: Sequence[Path], removed: Mapping[Path, np.ndarray]) -> None:
+    def __init__(self, dataset: Dataset, paths: Sequence[Path], removed: Mapping[Path, Iterable[int]]) -> None:
         """A dataset tree is copied whole, even when `paths` name only a part of it."""
         self.home = Path()  # the new dataset
         self.folders: dict[Path, Path] = {}  # the real path of each original, by target
@@ -56,7 +54,7 @@ class CopyPlan:
         self.links: dict[Path, Path] = {}  # symbolic links, by target; each is relative and stays inside the copy
         self.findings: list[Finding] = []
         self.not_copied: list[str] = []
-        self._pruned = {absolute(path): (path, tuple(nodes.tolist())) for path, nodes in removed.items()}
+        self._pruned = {absolute(path): (path, tuple(map(int, nodes))) for path, nodes in removed.items()}
         self._holds_pruned = {folder for path in self._pruned for folder in (path, *path.parents)}
         self._copies: dict[Path, Path] = {}  # targets, by real path
         self._whole_copies: dict[Path, Path] = {}  # those where SPT reads clouds, with nothing pruned
