@@ -53,11 +53,11 @@ FATAL = re.compile(
 
 
 class GuardError(RuntimeError):
-    """The guard stops the run: too many crashes, or a batch that nothing could mend."""
+    """The guard stops the run: there were too many crashes, or every try of a batch failed."""
 
 
 def derive_seed(*parts: object) -> int:
-    """32 bits, which is all that numpy and numba take."""
+    """A seed made from `parts`. It has 32 bits, which is all that numpy and numba take."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
 
 
@@ -131,7 +131,7 @@ class Tracked(torch.utils.data.Dataset):
 
 
 def _sources(clouds: Any) -> list[Source]:
-    """Empty unless every cloud carries one."""
+    """The `Source` of each cloud. Empty unless every cloud carries one."""
     found: list[Any] = [getattr(cloud, "__dict__", {}).get("_lidaraudit_source") for cloud in _as_list(clouds)]
     return found if all(found) else []
 
@@ -141,7 +141,7 @@ def _as_list(clouds: Any) -> Sequence[Any]:
 
 
 class Level(NamedTuple):
-    """Shapes only: reading a value would stall the GPU."""
+    """The size of one level of a batch. It holds only shapes, since reading a value would stall the GPU."""
 
     nodes: int
     edges: int | None
@@ -163,7 +163,7 @@ def _level(data: Any) -> Level:
 
 
 def _faults(levels: dict[int, Level]) -> list[tuple[str, int]]:
-    """The gravest first: lost parents, a lost edge list, an empty one."""
+    """The outcome and level of each fault, the worst first: lost parents, a lost edge list, an empty one."""
     orphans = [("broken", i) for i, level in levels.items() if i + 1 in levels and not level.has_parents]
     edgeless = sorted((level.edges is not None, i) for i, level in levels.items() if i > 0 and not level.edges)
     return orphans + [("edgeless", i) for _, i in edgeless]
@@ -180,7 +180,7 @@ class Attempt:
     steps: list[tuple[str, dict[int, Level]]] = field(default_factory=list)
     positions: list[torch.Tensor] = field(default_factory=list)
     judged: int | None = None
-    """The entry of `steps` that went into the edge features."""
+    """The index in `steps` of the batch that the edge features were given."""
 
     def note(self, step: str, batch: Any) -> None:
         levels = _hierarchy(batch)
@@ -243,7 +243,7 @@ def _row_keys(pos: torch.Tensor) -> torch.Tensor:
 
 
 def _is_fatal(error: BaseException | None) -> bool:
-    """After a CUDA fault or with memory gone, a retry would only hide the cause."""
+    """Whether the machine is at fault. After a CUDA fault or with no memory left, a retry would hide the cause."""
     if error is None:
         return False
     named = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError", "CudaError")
@@ -253,7 +253,7 @@ def _is_fatal(error: BaseException | None) -> bool:
 
 @dataclass
 class Job:
-    """What it takes to run one batch, and to run it again."""
+    """Everything that is needed to run one batch, and to run it again."""
 
     run: Callable[[Any], Any]
     chains: Sequence[Any]
@@ -352,7 +352,7 @@ def _plain(value: Any) -> Any:
 
 
 def _write_case(folder: Path, record: dict[str, Any], datamodule: Any, copies: dict[str, Path]) -> None:
-    """`copies` says where earlier cases keep each cloud, so that it is stored once."""
+    """Write a case folder. `copies` says where earlier cases keep each cloud, so that it is stored once."""
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         draft, clouds = Path(scratch, "case"), []
         (draft / "clouds").mkdir(parents=True)
@@ -421,7 +421,7 @@ class Guard(pl.Callback):
         return GuardedTransform(self, transform, collate, dataset, stage, datamodule)
 
     def process(self, job: Job, clouds: Any) -> Any:
-        """The chain's output for this batch, or for what had to stand in for it."""
+        """The chain's output for this batch, or for the clouds that replaced it."""
         split = SPLIT_OF_STAGE[job.stage]
         counts, sources = self._counts[split], _sources(clouds) if job.dataset is not None else []
         # `metrics` restarts `batch`, and a plain loop has no epoch or step. Seeds made from it would repeat.
@@ -605,7 +605,7 @@ def _guarded_hook(guard: Guard, datamodule: Any, hook: Callable[..., Any], cloud
 
 @dataclass
 class GuardedTransform:
-    """What `Guard.wrap` returns."""
+    """A transform that runs under a guard, for a plain loop. `Guard.wrap` makes one."""
 
     guard: Guard
     transform: Any

@@ -1,4 +1,4 @@
-"""The one interface through which work is spread over processes."""
+"""The interface through which work is spread over processes, and its local form."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
@@ -29,11 +29,14 @@ class Executor:
         path_of: Callable[[Item], Path],
         timeout: Callable[[Item], float] = lambda item: DEFAULT_TIMEOUT,
     ) -> Generator[tuple[Item, Result | UnreadableError], None, None]:
-        """Run tasks that each read one file, in any order. `run_tasks` says what they must allow for."""
+        """Run `function` on items that each read one file, and yield in any order. `run_tasks` has the rules."""
         return run_tasks(function, items, workers=self.workers, timeout=timeout)
 
     def map_in_order(
         self, here: Callable[[Item], Result], remotely: Callable[[WorkerState, Item], Result], items: Iterator[Item]
     ) -> Generator[tuple[Item, Result], None, None]:
-        """Run tasks that share state, in order. A remote worker builds that state itself, so it runs `remotely`."""
+        """Yield each item with its result, in order, for tasks that need some state, such as an engine.
+
+        `here` runs in this process, which has the state. `remotely` does the same on a Dask worker, which builds it.
+        """
         return ((item, here(item)) for item in items)

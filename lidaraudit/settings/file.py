@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from lidaraudit.errors import AuditError
 from lidaraudit.settings.options import OPTIONS, read_values
@@ -16,10 +16,14 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-
 MAX_FILE_BYTES = 4_000_000
-
-_WRITTEN = ("out", "geojson")
+_OUTPUTS = ("out", "geojson")
+# Python's `True` is accepted for TOML's `true`. Strings and comments are matched too, to skip any inside them.
+_PYTHON_BOOLEAN = re.compile(
+    r'''"""(?:\\.|[^\\])*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*'''
+    r"|(?P<boolean>=[ \t]*(?i:true|false)\b)",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -57,14 +61,14 @@ def load_settings(file: Path) -> SettingsFile:
     values |= {name: file.parent / value for name, value in values.items() if isinstance(value, Path)}
     # The file may come with a pull request. Links are followed, since it can bring those too.
     home = os.path.realpath(file.parent)
-    for name in _WRITTEN:
+    for name in _OUTPUTS:
         if name in values and not Path(os.path.realpath(values[name])).is_relative_to(home):
             raise AuditError(f"{file}: {name} leads out of the file's folder. To write elsewhere, give --{name}.")
     return SettingsFile(file, values)
 
 
 def merge(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """What was given wins. Tables, harmless names and overrides are merged entry by entry."""
+    """A file's values with those given directly, which win. Tables, harmless names and overrides merge by entry."""
     merged = {**stored, **given}
     for name in stored.keys() & given.keys():
         if isinstance(stored[name], dict):
@@ -82,14 +86,6 @@ def merge(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]
 
 def _override_key(override: str) -> str:
     return override.partition("=")[0].strip()
-
-
-# Strings and comments are matched too, so that a `True` inside one is stepped over.
-_PYTHON_BOOLEAN = re.compile(
-    r'''"""(?:\\.|[^\\])*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"?|'[^'\n]*'?|#[^\n]*'''
-    r"|(?P<boolean>=[ \t]*(?i:true|false)\b)",
-    re.DOTALL,
-)
 
 
 def _section(file: Path) -> dict[str, Any] | None:
@@ -113,4 +109,4 @@ def _section(file: Path) -> dict[str, Any] | None:
         return None if shared else document
     if not isinstance(tools["lidaraudit"], dict) or (not shared and len(document) > 1):
         raise AuditError(f"{file}: the settings must all be in the [tool.lidaraudit] table, or all at the top.")
-    return cast(dict[str, Any], tools["lidaraudit"])
+    return tools["lidaraudit"]

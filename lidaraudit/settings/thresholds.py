@@ -50,7 +50,7 @@ class Thresholds:
 
     @staticmethod
     def of(given: "Thresholds | Mapping[str, float]") -> "Thresholds":
-        """From a table with hyphens in its names."""
+        """Read a table of thresholds, whose names have hyphens."""
         if isinstance(given, Thresholds):
             return given
         defaults = {hyphenated(each.name): each.default for each in fields(Thresholds)}

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting takes, whether it comes from a file, a flag or a keyword.
+"""Readers for the kinds of value that a setting takes, whether it comes from a file, a flag or a keyword.
 
 Each reader returns the clean value, or raises `ValueError` with what was wanted.
 """
@@ -13,23 +13,18 @@ from typing import Any, Literal
 from lidaraudit.errors import AuditError
 
 Reader = Callable[[Any], Any]
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+Severity = Literal["error", "warning"]
 
-# Counts and seeds end up in 64-bit integers.
-MAX_COUNT = 2**63 - 1
-
+MAX_COUNT = 2**63 - 1  # counts and seeds end up in 64-bit integers
 MAX_EFFORT = 1000
-
 _SIZE = re.compile(r"(?P<amount>[\d.e+_]+)\s*(?:(?P<prefix>[kmgt])(?P<binary>i)?)?(?P<bytes>b)?", re.IGNORECASE)
 _SMALLEST_SIZE = 1_000_000
 
 
-PathLike = str | os.PathLike[str]
-
-
-Paths = PathLike | Iterable[PathLike]
-
-
-Severity = Literal["error", "warning"]
+class _Share(float):
+    """A share that has been read, so that 100% is not refused as a bare 1 when it is read again."""
 
 
 def text(value: Any) -> str:
@@ -50,22 +45,8 @@ def switch(value: Any) -> bool:
     return str(value).lower() == "true"
 
 
-def _decimal(value: Any, wanted: str) -> Decimal:
-    try:
-        exact = Decimal(str(value))
-    except InvalidOperation:
-        raise ValueError(wanted) from None
-    if not exact.is_finite() or exact.copy_abs() > MAX_COUNT:
-        raise ValueError(wanted)
-    return exact
-
-
 def number(value: Any) -> float:
     return float(_decimal(value, "a number, such as 0.5 or 1e6"))
-
-
-class _Share(float):
-    """A share that has been read, so that 100% is not refused as a bare 1 when it is read again."""
 
 
 def share(value: Any) -> float:
@@ -92,7 +73,7 @@ def count(least: int) -> Reader:
 
 
 def size(value: Any) -> int:
-    """Bytes. A tiny size is refused, since it is surely one whose unit was left out."""
+    """A size in bytes. A tiny one is refused, since its unit was surely left out."""
     wanted = "a size of at least 1MB with its unit, such as 512MB or 4GiB"
     if not (match := _SIZE.fullmatch(str(value).strip())):
         raise ValueError(wanted)
@@ -156,7 +137,7 @@ def table(key: Callable[[Any], str], each: Reader) -> Reader:
 
 
 def device_name(value: Any) -> str:
-    """Whether it exists is for the torch that will use it to say."""
+    """Checks only the form of the name. The torch that will use the device checks that it exists."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", text(value)):
         raise AuditError(f"The device is {value!r}; it must be auto, cpu, cuda or cuda:N.")
     return value
@@ -166,3 +147,13 @@ def effort_factor(value: Any) -> float:
     if not 0 < (times := number(value)) <= MAX_EFFORT:
         raise AuditError(f"effort is {times:g}; it must be above 0 and at most {MAX_EFFORT:,}.")
     return times
+
+
+def _decimal(value: Any, wanted: str) -> Decimal:
+    try:
+        exact = Decimal(str(value))
+    except InvalidOperation:
+        raise ValueError(wanted) from None
+    if not exact.is_finite() or exact.copy_abs() > MAX_COUNT:
+        raise ValueError(wanted)
+    return exact

@@ -1,4 +1,4 @@
-"""Runs in the user's interpreter, Python 3.8 or later: `driver.py CHECKOUT`.
+"""Runs batches through the user's own datamodule, in their interpreter (Python 3.8 or later): `driver.py CHECKOUT`.
 
 Each line of standard input is a JSON request, and gets one line of JSON in reply. There is no model and no training.
 """
@@ -15,25 +15,25 @@ from typing import Any
 
 
 class RefusalError(Exception):
-    """Its message is all that the user needs."""
+    """An error whose message is all that the user needs, with no traceback or log."""
 
 
 def load_guard() -> Any:
-    """By its path, since the rest of lidaraudit may not run here."""
+    """Import the guard by its path, since the rest of lidaraudit may not run in this interpreter."""
     spec: Any = importlib.util.spec_from_file_location("lidaraudit_guard", Path(__file__).parent.parent / "guard.py")
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-class Redirected:
+class RedirectedDataset:
     """The user's dataset, made to load the files of `clouds` with its own `__getitem__`."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
         self.clouds: list[dict[str, Any]] = []
         self.listed = [os.path.realpath(path) for path in dataset.processed_paths]
-        # Some datasets treat each cloud by its place in their list, so a file takes that of its namesake.
+        # Some datasets treat each cloud by its place in their list, so a file takes the place that has its name.
         self._places = {key: i for i, path in enumerate(self.listed) for key in (Path(path).name, path)}
 
     def __len__(self) -> int:
@@ -47,10 +47,13 @@ class Redirected:
 
 
 class Driver:
+    """Answers the requests. Each names one of the public methods, and `start` comes first."""
+
     def __init__(self, checkout: Path) -> None:
         self.checkout = checkout
 
     def start(self, config: dict[str, Any], trusted: bool, device: str, splits: list[str]) -> dict[str, Any]:
+        """Build the datamodule, and describe it."""
         self.guard = load_guard()
         torch, pl = self.guard.torch, self.guard.pl
         if device == "auto":
@@ -65,13 +68,13 @@ class Driver:
         for split in splits:
             if not hasattr(getattr(datamodule, f"{split}_dataset", None), "processed_paths"):
                 raise RefusalError(f"the datamodule has no {split}_dataset with processed_paths")
-            self.datasets[split] = Redirected(getattr(datamodule, f"{split}_dataset"))
+            self.datasets[split] = RedirectedDataset(getattr(datamodule, f"{split}_dataset"))
         listed = {split: dataset.listed for split, dataset in self.datasets.items()}
         about = {"versions": self.guard.versions(), "config": self.guard.config_text(datamodule)}
         return {"device": str(self.device), "listed": listed, **about}
 
     def _datamodule(self, config: dict[str, Any], trusted: bool) -> Any:
-        """A config that the user named is resolved as in training. A case's may be a stranger's, and runs nothing."""
+        """A `trusted` config is resolved as in training. A case's config may be a stranger's, so it runs no code."""
         import hydra
         from omegaconf import OmegaConf
 
@@ -106,6 +109,7 @@ class Driver:
         return datamodule
 
     def batch(self, stage: str, epoch: int, clouds: list[dict[str, Any]], seed: int) -> dict[str, Any]:
+        """Load the clouds, run the chain of Lightning's `stage` on them, and describe the outcome as the guard does."""
         guard, datamodule, trainer = self.guard, self.datamodule, self.datamodule.trainer
         trainer.state.stage = guard.pl.trainer.states.RunningStage(stage)
         trainer.fit_loop.epoch_progress.current.processed = epoch

@@ -23,7 +23,7 @@ class MissingKey:
 
 @dataclass(frozen=True)
 class LoadedKeys:
-    """The keys of one config, in one generation of SPT."""
+    """Tells which keys SPT loads and needs, for one config and one generation of SPT."""
 
     config: TrainingConfig
     generation: int
@@ -38,18 +38,18 @@ class LoadedKeys:
         return level >= self.bottom and (listed is None or key in listed)
 
     def _setting(self, level: int) -> str:
-        """With no list of its own, level 0 takes that of the other levels."""
+        """The setting that lists a level's keys. With no list of its own, level 0 takes that of the other levels."""
         return "segment_load_keys" if level or self.config.point_load_keys is None else "point_load_keys"
 
     def unmet(
-        self, stage: str, stored: Mapping[int, Collection[str]], harmless: Collection[str]
+        self, split: str, stored: Mapping[int, Collection[str]], harmless: Collection[str]
     ) -> Iterator[MissingKey]:
-        """What a stage would not find in a cloud that has the `stored` keys, by level."""
+        """Follow a split's chain on a cloud with the `stored` keys, by level, and yield each key read while absent."""
         config, levels = self.config, [level for level in stored if level >= self.bottom]
         gone = {(at, key): self._setting(at) for at in levels for key in stored[at] if not self.loads(at, key)}
         present = {(level, key) for level in levels for key in stored[level]} - gone.keys()
-        gathered: set[Place] = set()
-        unrun = ""
+        gathered: set[Place] = set()  # removed as keys, but their values still reach the model
+        unrun = ""  # the last step that lidaraudit does not run, and that may therefore add any key
 
         def lacking(places: Iterable[Place], reader: str, adder: str = "") -> list[MissingKey]:
             return [MissingKey(*place, reader, gone.get(place, ""), adder) for place in places if place not in present]
@@ -57,8 +57,8 @@ class LoadedKeys:
         for place in (place for place in _structure(levels) if place in gone):
             rebuilt = place[1] == "sub" and self.generation == 3
             yield from lacking([place], "the hierarchy", "A selection" if rebuilt else "")
-        per_cloud = config.cloud_transforms.get(stage, ())
-        for number, written in enumerate((*per_cloud, *config.chains.get(stage, ()))):
+        per_cloud = config.cloud_transforms.get(split, ())
+        for number, written in enumerate((*per_cloud, *config.chains.get(split, ()))):
             step = bind_loosely(written, self.generation)
             yield from lacking(step.reads(levels), step.name, "" if step.needs_edges else unrun)
             removed = set(step.removes(levels)) & present
@@ -71,7 +71,7 @@ class LoadedKeys:
         point_features = (*config.point_hf, *config.post_cnn_point_hf)
         features = ((at, key) for at in levels for key in (config.segment_hf if at else point_features))
         yield from lacking(features, "the model", unrun)
-        if stage != "test":
+        if split != "test":
             yield from lacking(((level, "y") for level in levels if level or config.partition_stage), "the loss")
             if "obj" in (config.segment_load_keys or ()) and 1 in levels:
                 yield from lacking([(1, "obj")], "the panoptic model")

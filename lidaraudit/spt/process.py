@@ -1,4 +1,4 @@
-"""The user's interpreter, running the driver."""
+"""Reaches the user's own SPT: runs `driver.py` in their interpreter, and writes the guard into their checkout."""
 
 import json
 import os
@@ -18,13 +18,12 @@ from lidaraudit.settings.values import PathLike
 from lidaraudit.storage import write_whole
 
 _LOG_TAIL = 20_000  # bytes
-
 MODULE = "lidaraudit_guard"
 
 
 @dataclass(frozen=True)
 class SptCheckout:
-    """Only ever made from flags or keywords: no file can name code to run."""
+    """The user's SPT and its interpreter. Made only from flags or keywords, so that no file can name code to run."""
 
     checkout: Path
     python: str
@@ -46,6 +45,8 @@ class SptCheckout:
 
 
 class DriverProcess:
+    """A running `driver.py`, which answers each JSON request with one reply."""
+
     def __init__(self, spt: SptCheckout, child: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
         assert child.stdin and child.stdout
         self._spt, self._child, self._log = spt, child, log
@@ -53,9 +54,9 @@ class DriverProcess:
         self._doing = ""
 
     def send(self, doing: str, call: str, **arguments: Any) -> None:
-        """`doing` says, in an error, what it was about."""
+        """Ask the driver to run its method `call`. `doing` describes the request, for an error message."""
         self._doing = doing
-        with suppress(OSError):  # `receive` says why it has gone
+        with suppress(OSError):  # if the process has ended, `receive` says why
             self._requests.write(json.dumps({"call": call, **arguments}, default=str).encode() + b"\n")
             self._requests.flush()
 
@@ -84,6 +85,7 @@ class DriverProcess:
 
 @contextmanager
 def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProcess]:
+    """Start the driver in the user's interpreter, and kill it when the block ends."""
     command = [spt.python, str(Path(__file__).with_name("driver.py")), str(spt.checkout)]
     environment = {**os.environ, **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
     with tempfile.TemporaryFile() as log:
@@ -102,12 +104,12 @@ def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProce
 
 
 def override(module: str) -> str:
-    """What switches the guard on, added to the training command."""
+    """The Hydra override that switches the guard on, to be added to the training command."""
     return f"+callbacks.guard._target_={module}.Guard"
 
 
 def write_guard(folder: Path) -> Path:
-    """An older copy is replaced. The guard is not imported, since that needs Lightning."""
+    """Copy the guard into a folder, over any older copy. It is not imported, since that needs Lightning."""
     target = folder / f"{MODULE}.py"
     write_whole(target, (Path(__file__).parent.parent / "guard.py").read_bytes(), signature=b'"""lidaraudit guard:')
     return target

@@ -7,7 +7,7 @@ import pytest
 
 from lidaraudit.spt.config.load import load_config
 from lidaraudit.spt.config.training import Step
-from lidaraudit.spt.hashing import spt_hashes
+from lidaraudit.spt.dataset.hashes import spt_hashes
 from lidaraudit.spt.transforms import signature_of
 from lidaraudit.spt.transforms.base import TRANSFORMS
 from tests.paths import ROOT, SAMPLE

@@ -19,9 +19,6 @@ HERE = Path("/proc/self/cwd")  # one path that leads each process to a different
 needs_proc = pytest.mark.skipif(not HERE.exists(), reason="needs /proc")
 
 
-pytestmark = pytest.mark.real_workers
-
-
 @pytest.fixture
 def impatient():
     with dask.config.set({"distributed.comm.timeouts.connect": "1s"}):
@@ -35,10 +32,11 @@ def test_without_dask(command):
     assert run.status == 2 and run.err.count("\n") == 1 and "[cluster]" in run.err
 
 
+@pytest.mark.real_workers
 def test_a_local_run_needs_no_dask(monkeypatch):
     for name in ("dask", "distributed"):
         monkeypatch.setitem(sys.modules, name, None)
-    assert api.replay(SAMPLE, config=CONFIG, epochs=1).replay.train.batches
+    assert api.replay(SAMPLE, config=CONFIG, epochs=1, max_cases=0).replay.train.batches
 
 
 def test_an_address_that_does_not_answer(impatient):
@@ -66,7 +64,7 @@ def test_the_scheduler_goes_away(empty_cluster, monkeypatch):
 def test_a_worker_with_other_code(address, client, monkeypatch):
     def install(version):
         remote.__version__ = version
-        remote.build.cache_clear()
+        remote.code_version.cache_clear()
 
     client.run(install, "0.0.1")
     try:

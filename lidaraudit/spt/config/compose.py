@@ -1,4 +1,4 @@
-"""A config in any of its three forms, with the overrides applied, as one unresolved tree of plain values.
+"""Composes a Hydra folder or a single file, with its overrides, into one tree of plain values that is unresolved.
 
 Hydra parses the overrides, works out the defaults list and applies the overrides. It is not initialised, since that
 imports plugins and whatever `hydra.searchpath` names, and would clash with the caller's own Hydra.
@@ -12,19 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from lidaraudit.errors import AuditError
 from lidaraudit.spt.config.documents import MAX_NODES, YamlDocument, read_document
-from lidaraudit.spt.config.training import SWITCHES, WHOLE_CONFIG
+from lidaraudit.spt.config.private_api import apply_override, config_file_name, expand_defaults, with_value
+from lidaraudit.spt.config.training import SWITCHES, WHOLE_CONFIG, map_text
 from lidaraudit.wording import did_you_mean
 
 MAX_INCLUDES = 500
@@ -32,7 +28,7 @@ MAX_OVERRIDE_LENGTH = 10_000
 
 _ROOT_FILE = "train.yaml"
 _GROUPS = ("experiment", "datamodule", "model", "trainer", "debug")
-# Keys that SPT knows and a single file often omits. Setting one is no typing mistake.
+# Keys that SPT knows and a single file often omits. Setting one without `+` is not a typing mistake.
 _OPTIONAL_KEYS = frozenset(
     {f"datamodule.{key}" for key in (*SWITCHES, "xy_tiling", "pc_tiling", "custom_hash", "dataloader.batch_size")}
     | {"test", "trainer.limit_val_batches"}
@@ -43,8 +39,38 @@ _OPTIONAL_KEYS = frozenset(
 _OPEN, _HIDDEN = "${", "$\0{"
 
 
+class _ConfigFolder:
+    """Reads the files of a Hydra folder, each once, and limits how much they may include."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._documents: dict[Path, YamlDocument] = {}
+        self._includes = self._nodes = 0
+
+    def document(self, name: str) -> YamlDocument:
+        path = self._folder / config_file_name(name)
+        if path not in self._documents:
+            self._documents[path] = read_document(path)
+        self._includes += 1
+        self._nodes += self._documents[path].nodes
+        # Hydra visits each file about three times, and a stock experiment has about 30.
+        if self._includes > 4 * MAX_INCLUDES or self._nodes > 4 * MAX_NODES:
+            raise AuditError(f"{self._folder} includes more than {MAX_INCLUDES} files or {MAX_NODES:,} values.")
+        return self._documents[path]
+
+    def defaults(self, name: str) -> tuple[str, list[Any]]:
+        """A file's text, and its defaults list without the entries that set up Hydra itself."""
+        document = self.document(name)
+        entries = document.content.get("defaults") or []
+        if not isinstance(entries, list) or re.search(r"\$\{(?![\w/@.-]+\})", str(entries)):
+            raise AuditError(f"{self._folder / name}: defaults must be a list, and cannot call a resolver.")
+        kept = [entry for entry in entries if not _about_hydra(next(iter(entry)) if type(entry) is dict else entry)]
+        return document.text, kept
+
+
 def compose(path: Path, overrides: Sequence[str]) -> dict[Any, Any]:
-    parsed = [override for line in overrides if not _about_hydra((override := _parse(line)).key_or_group)]
+    """The config at `path` as training would compose it, with each `${...}` left as it is written."""
+    parsed = [override for override in map(_parse, overrides) if not _about_hydra(override.key_or_group)]
     try:
         source = _locate(path)
         with _hydra_version("1.2"):
@@ -79,7 +105,7 @@ def _parse(line: str) -> Override:
         raise AuditError(f"The override {line!r} is not KEY=VALUE in Hydra's grammar: {_explain(error)}") from error
     if override.is_sweep_override():
         raise AuditError(f"The override {line!r} is a sweep. Give one value, or a list as [a,b].")
-    return replace(override, _value=_swap(override.value(), _OPEN, _HIDDEN))
+    return with_value(override, _hide_interpolations(override.value()))
 
 
 def _compose_file(path: Path, overrides: list[Override]) -> dict[Any, Any]:
@@ -93,17 +119,15 @@ def _compose_file(path: Path, overrides: list[Override]) -> dict[Any, Any]:
     if bare:
         sections = {key: content.pop(key) for key in ("trainer", "model", "paths", "test") if key in content}
         content = {**sections, "datamodule": content}
-    tree = _apply(OmegaConf.create(_swap(content, _OPEN, _HIDDEN)), overrides)
+    tree = _apply(OmegaConf.create(_hide_interpolations(content)), overrides)
     # A bare datamodule may refer to its keys as ${voxel} or as ${datamodule.voxel}.
     return {**tree.get("datamodule", {}), **tree} if bare else tree
 
 
 def _compose_folder(folder: Path, overrides: list[Override]) -> dict[Any, Any]:
-    source = _Folder(folder)
+    source = _ConfigFolder(folder)
     try:
-        defaults = create_defaults_list(
-            _Repository(source), _ROOT_FILE, overrides, prepend_hydra=False, skip_missing=False
-        )
+        defaults = expand_defaults(folder, _ROOT_FILE, overrides, source.defaults)
     except MissingConfigException as error:
         missing = str(error.missing_cfg_file)
         files = [file.relative_to(folder).with_suffix("").as_posix() for file in folder.rglob("*.yaml")]
@@ -111,7 +135,7 @@ def _compose_folder(folder: Path, overrides: list[Override]) -> dict[Any, Any]:
     parts = []
     for default in defaults.defaults:
         content = source.document(str(default.config_path)).content
-        part = {key: _swap(value, _OPEN, _HIDDEN) for key, value in content.items() if key != "defaults"}
+        part = {key: _hide_interpolations(value) for key, value in content.items() if key != "defaults"}
         for key in reversed(default.package.split(".") if default.package else []):
             part = {key: part}
         parts.append(part)
@@ -124,10 +148,10 @@ def _apply(tree: Any, overrides: list[Override]) -> dict[Any, Any]:
         if override.type == OverrideType.CHANGE and override.key_or_group in _OPTIONAL_KEYS:
             override = replace(override, type=OverrideType.FORCE_ADD)
         try:
-            ConfigLoaderImpl._apply_overrides_to_config([override], tree)
+            apply_override(tree, override)
         except HydraException as error:
             raise HydraException(f"{error}\n{_similar_key(tree, override.key_or_group)}") from error
-    return _swap(OmegaConf.to_container(tree), _HIDDEN, _OPEN)
+    return map_text(OmegaConf.to_container(tree), lambda text: text.replace(_HIDDEN, _OPEN))
 
 
 def _similar_key(tree: DictConfig, key: str) -> str:
@@ -138,41 +162,6 @@ def _similar_key(tree: DictConfig, key: str) -> str:
     return did_you_mean(name, map(str, siblings)).strip()
 
 
-class _Folder(FileConfigSource):
-    """Shows Hydra each file's package and defaults list, less the entries that set up Hydra itself."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__("main", f"file://{folder}")
-        self._documents: dict[Path, YamlDocument] = {}
-        self._includes = 0
-        self._nodes = 0
-
-    def document(self, config_path: str) -> YamlDocument:
-        path = Path(self.path, self._normalize_file_name(config_path))
-        if path not in self._documents:
-            self._documents[path] = read_document(path)
-        self._includes += 1
-        self._nodes += self._documents[path].nodes
-        # Hydra visits each file about three times, and a stock experiment has about 30.
-        if self._includes > 4 * MAX_INCLUDES or self._nodes > 4 * MAX_NODES:
-            raise AuditError(f"{self.path} includes more than {MAX_INCLUDES} files or {MAX_NODES:,} values.")
-        return self._documents[path]
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        document = self.document(config_path)
-        entries = document.content.get("defaults") or []
-        if not isinstance(entries, list) or re.search(r"\$\{(?![\w/@.-]+\})", str(entries)):
-            raise AuditError(f"{Path(self.path, config_path)}: defaults must be a list, and cannot call a resolver.")
-        entries = [entry for entry in entries if not _about_hydra(next(iter(entry)) if type(entry) is dict else entry)]
-        header = self._get_header_dict(document.text)
-        return ConfigResult(self.provider, self.full_path(), DictConfig({"defaults": entries}), header)
-
-
-class _Repository(ConfigRepository):
-    def __init__(self, source: _Folder) -> None:
-        self.sources = [source]
-
-
 def _about_hydra(key: Any) -> bool:
     """Hydra's own logging, launchers and search path play no part in the chain."""
     return re.match(r"(override |optional )*/?hydra([./@]|$)", str(key)) is not None
@@ -180,7 +169,7 @@ def _about_hydra(key: Any) -> bool:
 
 @contextmanager
 def _hydra_version(base: str) -> Iterator[None]:
-    """Compose by the rules that SPT asks for, and put back the caller's."""
+    """Compose by the rules of the Hydra version that SPT asks for, and then put back the caller's."""
     state = version.VersionBase.instance()
     previous = state.getbase()
     version.setbase(base)
@@ -190,12 +179,8 @@ def _hydra_version(base: str) -> Iterator[None]:
         state.version_base = previous
 
 
-def _swap(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {key: _swap(item, old, new) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_swap(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+def _hide_interpolations(value: Any) -> Any:
+    return map_text(value, lambda text: text.replace(_OPEN, _HIDDEN))
 
 
 def _explain(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Read a training config into typed settings, resolving only the keys that they need."""
+"""Reads a training config into a `TrainingConfig`, resolving only the keys that it needs."""
 
 import math
 import reprlib
@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 from lidaraudit.errors import AuditError
 from lidaraudit.spt.config.compose import compose
-from lidaraudit.spt.config.expressions import SettingError
-from lidaraudit.spt.config.interpolation import AbsentError, ConfigTree, Key, UnsetError, dotted
+from lidaraudit.spt.config.interpolation import AbsentError, ConfigTree, ConfigValueError, Key, UnsetError, dotted
 from lidaraudit.spt.config.training import (
     FEATURE_LISTS,
     LOAD_KEYS,
-    STAGES,
+    SPLITS,
     SWITCHES,
     WHOLE_CONFIG,
     Step,
@@ -29,38 +28,20 @@ MAX_PROCESSES = 4096
 MAX_XY_TILING = 1000
 MAX_PC_TILING = 20
 # These say where and with which weights SPT computes. Like a user's own parameters, they may stay unset.
-_IDLE_PARAMETERS = ("device", "ckpt_path", "first_stage")
-
-_CHAIN_KEYS = ("on_device_train_transform", "on_device_train_transforms")
-
-
-def load_config(path: Path, overrides: Sequence[str] = ()) -> TrainingConfig:
-    """Load a Hydra folder, an SPT checkout, a run's folder or one YAML file, with overrides as training takes them."""
-    path = Path(path)
-    reader = _ValueReader(ConfigTree(compose(path, overrides)))
-    try:
-        return _settings(reader, path, tuple(overrides))
-    except AbsentError as error:
-        raise AuditError(
-            f"{path}: {reader.about(error)}, so this is only a part of a config. {WHOLE_CONFIG}"
-        ) from error
-    except UnsetError as error:
-        raise AuditError(f"{path}: {reader.about(error)}. Give its value with --set.") from error
-    except SettingError as error:
-        raise AuditError(f"{path}: {reader.about(error)}.") from error
-    except RecursionError as error:
-        raise AuditError(f"{path}: {reader.about('its references are circular or nested too deeply')}.") from error
+_MAY_STAY_UNSET = ("device", "ckpt_path", "first_stage")
+_TRAIN_CHAIN_KEYS = ("on_device_train_transform", "on_device_train_transforms")
 
 
 class _ValueReader:
-    """Reads values by type, and remembers the key in hand for the error message."""
+    """Reads the values of a config and checks their types. It remembers the last key, for error messages."""
 
     def __init__(self, tree: ConfigTree) -> None:
         self.tree = tree
         self.unresolved: list[str] = []
         self._key: Key = ("datamodule",)
 
-    def about(self, problem: object) -> str:
+    def explain(self, problem: object) -> str:
+        """The problem on one line that starts with the key."""
         name, text = dotted(self._key), " ".join(str(problem).split())
         if text.startswith("must "):
             return f"{name} {text}"
@@ -77,7 +58,7 @@ class _ValueReader:
         return None if value is None else convert(value)
 
     def if_set(self, key: Key, convert: Callable[[Any], T]) -> T | None:
-        """None also when it is unset: for values that only some checks need, and that replay does not."""
+        """As `optional`, but None also when the value is unset. For values that a replay can do without."""
         try:
             return self.optional(key, convert)
         except UnsetError:
@@ -85,7 +66,7 @@ class _ValueReader:
             return None
 
     def if_known(self, key: Key, convert: Callable[[Any], T]) -> T | None:
-        """None also when it refers to a section that a single file leaves out."""
+        """As `if_set`, but None also when the value refers to a section that a single file leaves out."""
         with suppress(AbsentError):
             return self.if_set(key, convert)
         return None
@@ -102,13 +83,43 @@ class _ValueReader:
         return children
 
 
-def _settings(reader: _ValueReader, path: Path, overrides: tuple[str, ...]) -> TrainingConfig:
+def load_config(path: Path, overrides: Sequence[str] = ()) -> TrainingConfig:
+    """Load a Hydra folder, an SPT checkout, a run's folder or one YAML file, with overrides as training takes them."""
+    path = Path(path)
+    reader = _ValueReader(ConfigTree(compose(path, overrides)))
+    try:
+        return _training_config(reader, path, tuple(overrides))
+    except AbsentError as error:
+        problem = f"{reader.explain(error)}, so this is only a part of a config"
+        raise AuditError(f"{path}: {problem}. {WHOLE_CONFIG}") from error
+    except UnsetError as error:
+        raise AuditError(f"{path}: {reader.explain(error)}. Give its value with --set.") from error
+    except ConfigValueError as error:
+        raise AuditError(f"{path}: {reader.explain(error)}.") from error
+    except RecursionError as error:
+        raise AuditError(f"{path}: {reader.explain('its references are circular or nested too deeply')}.") from error
+
+
+def override_for(config: TrainingConfig, generation: int, step: int, parameter: str, value: float) -> str:
+    """The override that sets a parameter of a training step. If it refers to another key, that key is set."""
+    tree, written = ConfigTree(compose(config.source, config.overrides)), config.chains["train"][step]
+    chains = [key for name, key in dict(tree.children(("datamodule",)) or ()).items() if name in _TRAIN_CHAIN_KEYS]
+    entry = tree.source((*[key for key in chains if tree.children(key) is not None][-1], step))
+    position = list(signature_of(written.name, generation) or ()).index(parameter)
+    if position < len(written.lparams):
+        return f"{dotted(tree.source((*entry, 'lparams', position)))}={value:g}"
+    if parameter in written.params:
+        return f"{dotted(tree.source((*entry, 'params', parameter)))}={value:g}"
+    return f"++{dotted((*entry, 'params', parameter))}={value:g}"
+
+
+def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...]) -> TrainingConfig:
     keys = reader.children(("datamodule",), dict, "a mapping")
     reader.children(("trainer",), dict, "a mapping")
     batch_size = reader.required(("datamodule", "dataloader", "batch_size"), _count)
     # SPT also takes each chain's name in the plural, and keeps the last that is not null.
     chains = {}
-    names = ["pre_transform", *(f"{place}{stage}_transform" for place in ("", "on_device_") for stage in STAGES)]
+    names = ["pre_transform", *(f"{place}{split}_transform" for place in ("", "on_device_") for split in SPLITS)]
     for written, key in keys.items():
         name = str(written).replace("transforms", "transform")
         if name in names and (steps := _chain(reader, key)) is not None:
@@ -121,8 +132,8 @@ def _settings(reader: _ValueReader, path: Path, overrides: tuple[str, ...]) -> T
     return TrainingConfig(
         source=path,
         overrides=overrides,
-        chains={stage: chains[name] for stage in STAGES if (name := f"on_device_{stage}_transform") in chains},
-        cloud_transforms={stage: steps for stage in STAGES if (steps := chains.get(f"{stage}_transform"))},
+        chains={split: chains[name] for split in SPLITS if (name := f"on_device_{split}_transform") in chains},
+        cloud_transforms={split: steps for split in SPLITS if (steps := chains.get(f"{split}_transform"))},
         pre_transform=chains.get("pre_transform", ()),
         batch_size=batch_size,
         max_epochs=None if epochs == -1 else epochs,
@@ -156,18 +167,18 @@ def _chain(reader: _ValueReader, key: Key) -> tuple[Step, ...] | None:
 def _step(reader: _ValueReader, key: Key) -> Step:
     wanted = "a step such as {transform: NodeSize}"
     if "transform" not in reader.children(key, dict, wanted):
-        raise SettingError(f"must be {wanted}")
+        raise ConfigValueError(f"must be {wanted}")
     name = reader.required((*key, "transform"), _text)
     params = {}
     for parameter, place in reader.children((*key, "params"), dict, "a mapping").items():
         try:
-            params[str(parameter)] = reader.required(place, _data)
+            params[str(parameter)] = reader.required(place, _plain_data)
         except UnsetError:
             stock = any(parameter in (signature_of(name, generation) or ()) for generation in (2, 3))
-            if stock and parameter not in _IDLE_PARAMETERS:
+            if stock and parameter not in _MAY_STAY_UNSET:
                 raise
             params[str(parameter)] = "???"
-    lparams = tuple(reader.required(place, _data) for place in reader.children((*key, "lparams"), list, "a list"))
+    lparams = tuple(reader.required(place, _plain_data) for place in reader.children((*key, "lparams"), list, "a list"))
     return Step(name, params, lparams)
 
 
@@ -181,7 +192,7 @@ def _processes(reader: _ValueReader) -> int | None:
         return None
     processes = max(devices, 1) * (reader.optional(("trainer", "num_nodes"), _count) or 1)
     if processes > MAX_PROCESSES:
-        raise SettingError(f"with trainer.devices, it gives more than {MAX_PROCESSES:,} processes")
+        raise ConfigValueError(f"with trainer.devices, it gives more than {MAX_PROCESSES:,} processes")
     return processes
 
 
@@ -202,7 +213,7 @@ def _tiling(reader: _ValueReader) -> Tiling:
     xy = reader.optional(("datamodule", "xy_tiling"), _grid)
     pc = reader.optional(("datamodule", "pc_tiling"), lambda value: _count(value, 0, MAX_PC_TILING))
     if xy is not None and pc is not None:
-        raise SettingError("SPT refuses it together with xy_tiling, so one of them must be null")
+        raise ConfigValueError("SPT refuses it together with xy_tiling, so one of them must be null")
     return Tiling(xy if xy != (1, 1) else None, pc or None)
 
 
@@ -236,7 +247,7 @@ def _positive(value: Any) -> float:
 
 
 def _switch(value: Any) -> bool:
-    """Text is refused: SPT would take a quoted "false" as true."""
+    """Text is refused, since SPT would take a quoted "false" as true."""
     _expect(value in (0, 1), "true or false, without quotes", value)
     return bool(value)
 
@@ -250,11 +261,11 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(map(_text, value if isinstance(value, list) else [value]))
 
 
-def _data(value: Any) -> Any:
+def _plain_data(value: Any) -> Any:
     """YAML's tags can also give bytes and paths, which no transform takes and no report can hold."""
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            _data(item)
+            _plain_data(item)
     else:
         _expect(isinstance(value, int | float | str | None), "a number, text, a list or a mapping", value)
     return value
@@ -263,17 +274,4 @@ def _data(value: Any) -> Any:
 def _expect(condition: bool, wanted: str, value: Any) -> None:
     if not condition:
         seen = "a mapping" if isinstance(value, dict) else "a list" if isinstance(value, list) else reprlib.repr(value)
-        raise SettingError(f"must be {wanted}, not {seen}")
-
-
-def override_for(config: TrainingConfig, generation: int, step: int, parameter: str, value: float) -> str:
-    """With the key that feeds the parameter, or else the parameter's own place in the chain."""
-    tree, written = ConfigTree(compose(config.source, config.overrides)), config.chains["train"][step]
-    chains = [key for name, key in dict(tree.children(("datamodule",)) or ()).items() if name in _CHAIN_KEYS]
-    entry = tree.source((*[key for key in chains if tree.children(key) is not None][-1], step))
-    position = list(signature_of(written.name, generation) or ()).index(parameter)
-    if position < len(written.lparams):
-        return f"{dotted(tree.source((*entry, 'lparams', position)))}={value:g}"
-    if parameter in written.params:
-        return f"{dotted(tree.source((*entry, 'params', parameter)))}={value:g}"
-    return f"++{dotted((*entry, 'params', parameter))}={value:g}"
+        raise ConfigValueError(f"must be {wanted}, not {seen}")

@@ -1,12 +1,12 @@
 """What lidaraudit needs of an SPT training config, resolved into plain values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-STAGES = ("train", "val", "test")
+SPLITS = STAGES = ("train", "val", "test")
 WHOLE_CONFIG = (
     "Give SPT's configs folder with your overrides (such as --set experiment=semantic/dales), "
     "or the .hydra/config.yaml of a run."
@@ -14,14 +14,7 @@ WHOLE_CONFIG = (
 
 # Fields that have the name of their datamodule key.
 SWITCHES = ("trainval", "val_on_test", "train_on_val", "mini", "nano")
-FEATURE_LISTS = (
-    "point_hf",
-    "post_cnn_point_hf",
-    "partition_hf",
-    "segment_hf",
-    "segment_mean_hf",
-    "segment_std_hf",
-)
+FEATURE_LISTS = ("point_hf", "post_cnn_point_hf", "partition_hf", "segment_hf", "segment_mean_hf", "segment_std_hf")
 LOAD_KEYS = ("point_load_keys", "segment_load_keys")
 
 
@@ -36,7 +29,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Tiling:
-    """How each raw tile is cut. With both None, it is not."""
+    """How SPT cuts each raw tile into sub-tiles: `xy_tiling` or `pc_tiling`. With both None, tiles stay whole."""
 
     xy: tuple[int, int] | None = None
     pc: int | None = None
@@ -49,14 +42,14 @@ class Tiling:
 
 @dataclass(frozen=True)
 class TrainingConfig:
-    """Two configs are equal when their settings are, wherever they came from."""
+    """The settings of one training run. Two are equal when their values are, whichever files they came from."""
 
     source: Path = field(compare=False)
     overrides: tuple[str, ...] = field(default=(), compare=False)
     chains: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
-    """The on-device chain of each stage that has one."""
+    """The on-device chain of each split that has one."""
     cloud_transforms: Mapping[str, tuple[Step, ...]] = field(default_factory=dict)
-    """The steps that a stage runs on each cloud before batching, where there are any."""
+    """The steps that a split runs on each cloud before batching, where there are any."""
     pre_transform: tuple[Step, ...] = ()
     batch_size: int = 1
     max_epochs: int | None = None
@@ -67,7 +60,7 @@ class TrainingConfig:
     """The test chain runs once training has ended."""
     processes: int = 1
     all_devices: bool = False
-    """Training takes every device of its machine, so `processes` is not known and only stands in."""
+    """Training takes every device of its machine, so `processes` is not known, and is set to 1."""
     partition_stage: bool = False
     """The config trains EZ-SP's partition, on clouds that have no hierarchy yet."""
     trainval: bool = False
@@ -112,10 +105,10 @@ class TrainingConfig:
             datamodule.update(xy_tiling=self.tiling.xy, pc_tiling=self.tiling.pc)
         chains = {
             "pre_transform": self.pre_transform,
-            **{f"{stage}_transform": steps for stage, steps in self.cloud_transforms.items()},
-            **{f"on_device_{stage}_transform": steps for stage, steps in self.chains.items()},
+            **{f"{split}_transform": steps for split, steps in self.cloud_transforms.items()},
+            **{f"on_device_{split}_transform": steps for split, steps in self.chains.items()},
         }
-        datamodule.update({key: [_written(step) for step in steps] for key, steps in chains.items()})
+        datamodule.update({key: [_step_entry(step) for step in steps] for key, steps in chains.items()})
         model: dict[str, Any] = {"training_partition_stage": self.partition_stage}
         if self.model_levels is not None:
             model["net"] = {"down_dim": [None] * self.model_levels}  # Only its length matters.
@@ -127,18 +120,24 @@ class TrainingConfig:
             **({} if self.validates else {"limit_val_batches": 0}),
         }
         sections = {"trainer": trainer, "model": model, "datamodule": datamodule}
-        return OmegaConf.to_yaml(_literal(sections if self.tests else {"test": False, **sections}))
+        return OmegaConf.to_yaml(
+            map_text(sections if self.tests else {"test": False, **sections}, _escape_interpolations)
+        )
 
 
-def _written(step: Step) -> dict[str, Any]:
+def map_text(value: Any, function: Callable[[str], str]) -> Any:
+    """A copy of a nested value, made of lists and dicts, with `function` applied to each string."""
+    if isinstance(value, Mapping):
+        return {key: map_text(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(item, function) for item in value]
+    return function(value) if isinstance(value, str) else value
+
+
+def _step_entry(step: Step) -> dict[str, Any]:
     arguments = {"params": step.params, "lparams": step.lparams}
     return {"transform": step.name, **{key: value for key, value in arguments.items() if value}}
 
 
-def _literal(value: Any) -> Any:
-    """The value in lists and dicts, with any text that looks like an interpolation escaped."""
-    if isinstance(value, Mapping):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_literal(item) for item in value]
-    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def _escape_interpolations(text: str) -> str:
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)

@@ -1,4 +1,4 @@
-"""Find a dataset's tiles and clouds, from whatever paths the user gives."""
+"""Finds a dataset's tiles and clouds, from whatever paths the user gives."""
 
 import os
 import stat
@@ -10,34 +10,25 @@ from pathlib import Path
 
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding, Unknown
-from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import SPLITS, DataFile, Dataset, split_id
+from lidaraudit.spt.config.training import SPLITS, TrainingConfig
+from lidaraudit.spt.dataset import layout, selection
+from lidaraudit.spt.dataset.files import DataFile, Dataset, split_id
 from lidaraudit.spt.dataset.hashes import choose_hash
-from lidaraudit.spt.dataset.layout import (
-    CLOUD_SUFFIXES,
-    FOREIGN_SUFFIXES,
-    TILE_SUFFIXES,
-    FolderListing,
-    TreePlace,
-    absolute,
-    cloud_place,
-    tile_place,
-    walk,
-)
-from lidaraudit.spt.dataset.missing import missing_splits, unlisted_validation, unmade_subtiles, unmade_tiles
-from lidaraudit.spt.dataset.selection import apply_list, keep_tiling
+from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, FolderListing, TreePlace, absolute, cloud_place
 
 _Placed = tuple[DataFile, TreePlace | None]
-
+"""A file, and the place of its folder when that was reached by searching a dataset tree."""
 _ANY_SUFFIX = ("",)
 
 
 @dataclass
 class _FoundFiles:
+    """What the search of the user's paths has found so far."""
+
     tiles: list[_Placed] = field(default_factory=list)
     clouds: list[_Placed] = field(default_factory=list)
-    files: set[Path] = field(default_factory=set)
-    """Those that were named one by one."""
+    named: set[Path] = field(default_factory=set)
+    """The files that were named one by one."""
     untiled: set[Path] = field(default_factory=set)
     """Clouds that count whatever the config's tiling: single files, and flat folders with no sub-tile names."""
     findings: list[Finding] = field(default_factory=list)
@@ -59,17 +50,14 @@ def discover(
     With `whole_run`, also the other clouds that the config's run reads, and what is unknown about those.
     """
     paths = [Path(path) for path in paths]
-    found = _FoundFiles()
-    for path in paths:
-        (_add_folder if _is_folder(path) else _add_file)(path, found)
+    found = _search(paths)
     if not found.tiles and not found.clouds:
         causes = [f"{finding.path}: {finding.message}" for finding in found.findings[:1]] + found.notes
-        raise AuditError(
-            " ".join([f"No .las, .laz or .h5 file in {', '.join(map(str, paths)) or 'no path'}.", *causes])
-        )
-    only_files = all(path in found.files for path in paths)
-    in_path = {place.hash for path in paths if (place := cloud_place(path.parent if path in found.files else path))}
-    in_path.discard(None)
+        where = ", ".join(map(str, paths)) or "no path"
+        raise AuditError(" ".join([f"No .las, .laz or .h5 file in {where}.", *causes]))
+    only_files = all(path in found.named for path in paths)
+    places = (cloud_place(path.parent if path in found.named else path) for path in paths)
+    in_path = {place.hash for place in places if place and place.hash}  # the hashes that the paths themselves name
     trains_on_val = config and (config.trainval or config.train_on_val) and found.clouds and not only_files
     in_tree = bool(whole_run or trains_on_val) and _add_rest_of_tree(paths, found)
 
@@ -84,15 +72,16 @@ def discover(
         hash=choice.name,
         findings=tuple(each for each in dict.fromkeys(found.findings) if not _in_other_hash(each.path, choice.name)),
         not_checked=tuple(dict.fromkeys(filter(None, (*found.notes, choice.note)))),
-        named=frozenset(found.files),
+        named=frozenset(found.named),
         unknowns=(choice.unknown,) if choice.unknown else (),
     )
     if choice.name and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):
         dataset = dataset.noting(f"Clouds outside any hash folder were left out: {strays:,}.")
+
     on_disk = dataset.clouds
-    dataset = keep_tiling(dataset, config, found.untiled) if config else dataset
+    dataset = selection.keep_tiling(dataset, config, found.untiled) if config else dataset
     if cloud_list and usable:
-        dataset = apply_list(dataset, on_disk, Path(cloud_list), config)
+        dataset = selection.apply_list(dataset, on_disk, Path(cloud_list), config)
     if not whole_run:
         return replace(dataset, unknowns=(*dataset.unknowns, *found.unread))
     if not config or not on_disk:
@@ -101,35 +90,18 @@ def discover(
     tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and split_id(c.id)[0] != c.id)]
     unknowns = (
         *dataset.unknowns,
-        *unmade_tiles(dataset, on_disk, _raw_files(root, found), config),
-        *unmade_subtiles(dataset, tiled, config),
-        *unlisted_validation(dataset, config),
-        *(missing_splits(dataset, config) if in_tree else ()),
+        *selection.missing_tiles(dataset, on_disk, _raw_files(root, found), config),
+        *selection.missing_subtiles(dataset, tiled, config),
+        *selection.unlisted_validation(dataset, config),
+        *(selection.missing_splits(dataset, config) if in_tree else ()),
     )
     return replace(dataset, unknowns=unknowns)
 
 
-def _hash_folders(
-    found: _FoundFiles, in_path: Collection[str | None], *, with_files: bool
-) -> dict[str, list[DataFile]]:
-    """The clouds of each hash that is in question: those that the paths name, or else all."""
-    folders: dict[str, list[DataFile]] = {}
-    for file, place in found.clouds:
-        place = place or (cloud_place(file.path.parent) if with_files and len(in_path) == 1 else None)
-        if place and place.hash and (place.hash in in_path or not in_path):
-            folders.setdefault(place.hash, []).append(file)
-    return folders
-
-
-def _in_other_hash(path: Path, chosen: str | None) -> bool:
-    return bool(chosen and (place := cloud_place(path)) and place.hash not in (None, chosen))
-
-
 def discover_tiles(paths: Iterable[Path]) -> Dataset:
-    """The raw tiles alone, for which it does not matter how many hash folders there are."""
-    paths, found = list(paths), _FoundFiles()
-    for path in paths:
-        (_add_folder if _is_folder(path) else _add_file)(path, found)
+    """Find only the raw tiles, so that it does not matter how many hash folders there are."""
+    paths = list(paths)
+    found = _search(paths)
     if not found.tiles:
         raise AuditError(f"No .las or .laz file in {', '.join(map(str, paths))}.")
     tiles = _distinct(file for file, _ in found.tiles)
@@ -137,7 +109,24 @@ def discover_tiles(paths: Iterable[Path]) -> Dataset:
     return Dataset(tiles, root=_one_root(found.tiles), findings=tuple(found.findings), not_checked=notes)
 
 
+def _search(paths: list[Path]) -> _FoundFiles:
+    found = _FoundFiles()
+    for path in paths:
+        suffix = path.suffix.lower()
+        if _is_folder(path):
+            _add_folder(path, found)
+        elif suffix in TILE_SUFFIXES + CLOUD_SUFFIXES:
+            files = found.tiles if suffix in TILE_SUFFIXES else found.clouds
+            files.append((DataFile(path, "train", path.stem), None))
+            found.named.add(path)
+            found.untiled.add(path)
+        else:
+            raise AuditError(f"{path} is not a .las, .laz or .h5 file.")
+    return found
+
+
 def _is_folder(path: Path) -> bool:
+    """A broken link to a data file counts as a file, so that it becomes a finding and not an error."""
     try:
         mode = path.stat().st_mode
     except (OSError, ValueError) as error:
@@ -150,27 +139,20 @@ def _is_folder(path: Path) -> bool:
     return stat.S_ISDIR(mode)
 
 
-def _add_file(path: Path, found: _FoundFiles) -> None:
-    suffix = path.suffix.lower()
-    if suffix not in TILE_SUFFIXES + CLOUD_SUFFIXES:
-        raise AuditError(f"{path} is not a .las, .laz or .h5 file.")
-    (found.tiles if suffix in TILE_SUFFIXES else found.clouds).append((DataFile(path, "train", path.stem), None))
-    found.files.add(path)
-    found.untiled.add(path)
-
-
 def _add_folder(top: Path, found: _FoundFiles) -> None:
-    listing = walk(top)
+    listing = layout.walk(top)
     found.findings += sorted(listing.findings, key=lambda finding: finding.path)
 
     clouds = _without_strays(_placed(top, listing, CLOUD_SUFFIXES, cloud_place), top, "Clouds", found)
-    tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES, tile_place), top, "Tiles", found)
+    tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES, layout.tile_place), top, "Tiles", found)
     _one_root(tiles + clouds)
     found.tiles += tiles
     found.clouds += clouds
     if all(place is None and split_id(file.id)[0] == file.id for file, place in clouds):
         found.untiled.update(file.path for file, _ in clouds)
-    if foreign := sum(name.lower().endswith(FOREIGN_SUFFIXES) for names in listing.files.values() for name in names):
+    if foreign := sum(
+        name.lower().endswith(layout.FOREIGN_SUFFIXES) for names in listing.files.values() for name in names
+    ):
         found.notes.append(f"PLY files in {top} were not read: {foreign:,}.")
         if not clouds:  # SPT does not read a tile whose cloud exists.
             reason = f"The PLY tiles in {top} were not read, so their preprocessing may fail."
@@ -178,10 +160,10 @@ def _add_folder(top: Path, found: _FoundFiles) -> None:
 
 
 def _add_rest_of_tree(paths: list[Path], found: _FoundFiles) -> bool:
-    """Add the clouds of the tree that `paths` lead into. Whether there is one."""
+    """Add the other clouds of the tree that `paths` lead into. Returns whether there is such a tree."""
     places = [place for _, place in found.clouds if place]
-    if found.files and not places:
-        return _add_beside_files(found)
+    if found.named and not places:
+        return _add_other_splits(found)
     root = _one_root(found.clouds) or _one_root(found.tiles)
     home = places[0].home if places else root and not found.clouds and _child(root, "processed")
     if home and not any(absolute(home).is_relative_to(absolute(path)) for path in paths):
@@ -189,8 +171,8 @@ def _add_rest_of_tree(paths: list[Path], found: _FoundFiles) -> bool:
     return bool(home)
 
 
-def _add_beside_files(found: _FoundFiles) -> bool:
-    """Training clouds that were named one by one bring the other splits of their hash."""
+def _add_other_splits(found: _FoundFiles) -> bool:
+    """For training clouds that were named one by one in a tree, add the other splits of their hash."""
     places = [cloud_place(file.path.parent) for file, _ in found.clouds]
     homes = {place and (absolute(place.home), place.hash) for place in places}
     training = [each for each, place in zip(found.clouds, places, strict=True) if place and place.split == "train"]
@@ -204,22 +186,37 @@ def _add_beside_files(found: _FoundFiles) -> bool:
 
 
 def _child(folder: Path, name: str) -> Path | None:
-    """In any letter case."""
+    """The entry of `folder` that has this name, in any letter case."""
     with suppress(OSError):
         return next((each for each in sorted(folder.iterdir()) if each.name.lower() == name), None)
     return None
 
 
+def _hash_folders(found: _FoundFiles, in_path: Collection[str], *, with_files: bool) -> dict[str, list[DataFile]]:
+    """The clouds of each hash that the paths name, or else of all. Files named one by one count only `with_files`."""
+    folders: dict[str, list[DataFile]] = {}
+    for file, place in found.clouds:
+        place = place or (cloud_place(file.path.parent) if with_files and len(in_path) == 1 else None)
+        if place and place.hash and (place.hash in in_path or not in_path):
+            folders.setdefault(place.hash, []).append(file)
+    return folders
+
+
+def _in_other_hash(path: Path, chosen: str | None) -> bool:
+    return bool(chosen and (place := cloud_place(path)) and place.hash not in (None, chosen))
+
+
 def _raw_files(root: Path | None, found: _FoundFiles) -> list[DataFile]:
-    """All that the tree's raw/ holds, whether or not it was given. With no tree, the tiles that were."""
+    """Every file in the tree's raw/, even if the user did not give it. With no tree, the tiles that were given."""
     raw = root and _child(root, "raw")
-    placed = _placed(raw, walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, tile_place) if raw else found.tiles
+    placed = _placed(raw, layout.walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, layout.tile_place) if raw else found.tiles
     return [file for file, _ in placed]
 
 
 def _placed(
     top: Path, listing: FolderListing, suffixes: tuple[str, ...], locate: Callable[[Path], TreePlace | None]
 ) -> list[_Placed]:
+    """The listed files that have one of the suffixes, sorted by split and id."""
     placed: list[_Placed] = []
     for folder, names in listing.files.items():
         if not (names := [name for name in names if name.lower().endswith(suffixes)]):
@@ -233,7 +230,7 @@ def _placed(
 
 
 def _without_strays(placed: list[_Placed], top: Path, kind: str, found: _FoundFiles) -> list[_Placed]:
-    """Beside a tree, a backup or an export is not training data."""
+    """If some files lie in a tree, leave out the others: a backup or an export beside it is not training data."""
     inside = [item for item in placed if item[1]]
     if inside and (strays := [file for file, place in placed if not place]):
         found.notes.append(

@@ -3,17 +3,13 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.source import CloudSource, StoredCloud
 from lidaraudit.results.findings import Finding, Unknown
-from lidaraudit.spt.config.training import STAGES, WHOLE_CONFIG, Tiling, TrainingConfig
+from lidaraudit.spt.config.training import SPLITS, WHOLE_CONFIG, Tiling, TrainingConfig
 
-Split = Literal["train", "val", "test"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
-
-_SUFFIX = re.compile(r"__TILE_(?:\d+-\d+_OF_(\d{1,9})-(\d{1,9})|\d+_OF_(\d{1,9}))\Z")
+_SUBTILE_SUFFIX = re.compile(r"__TILE_(?:\d+-\d+_OF_(\d{1,9})-(\d{1,9})|\d+_OF_(\d{1,9}))\Z")
 
 
 @dataclass(frozen=True)
@@ -21,18 +17,20 @@ class DataFile:
     """One raw tile or one cloud of a dataset."""
 
     path: Path
-    split: Split
+    split: str
     id: str
     """The path below the hash folder, or below raw/<split>, with forward slashes and no suffix."""
 
     @property
     def source(self) -> CloudSource:
-        """For a cloud. A subclass can give one that is not stored."""
+        """Where a cloud's content comes from. A subclass may give a source that is not a stored file."""
         return StoredCloud(self.path)
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The tiles and clouds that were found for one run, and what was left out or is missing."""
+
     tiles: tuple[DataFile, ...] = ()
     clouds: tuple[DataFile, ...] = ()
     """A cloud that two splits share through a linked folder is here once for each, with the same id."""
@@ -46,19 +44,20 @@ class Dataset:
     listed: bool = False
     """The training clouds are those of the user's own list."""
     unused: frozenset[str] = frozenset()
-    """The ids of the tiles that, by that list, no split uses."""
+    """The ids of the tiles that this list marks as unused."""
     named: frozenset[Path] = frozenset()
     """The files that the user named one by one."""
     unknowns: tuple[Unknown, ...] = ()
-    """What the run may read that is not here."""
+    """The reasons to think that the run reads clouds that are not here."""
 
     def noting(self, sentence: str) -> "Dataset":
+        """A copy with one more sentence in `not_checked`."""
         return replace(self, not_checked=(*self.not_checked, sentence))
 
 
 def split_id(cloud_id: str) -> tuple[str, Tiling]:
     """The id of the raw tile that a cloud was cut from, and the tiling that cut it."""
-    match = _SUFFIX.search(cloud_id)
+    match = _SUBTILE_SUFFIX.search(cloud_id)
     if match and match[1]:
         return cloud_id[: match.start()], Tiling(xy=(int(match[1]), int(match[2])))
     if match and (pieces := int(match[3])) > 1 and pieces.bit_count() == 1:
@@ -77,36 +76,33 @@ def subtile_ids(tile_id: str, tiling: Tiling) -> list[str]:
 
 
 def stage_clouds(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
-    """The clouds of "train", "val" and "test". Raises when a training epoch cannot be known, or would be empty."""
+    """As `clouds_by_stage`, for a replay. Raises when a training epoch cannot be known, or would be empty."""
     _refuse_unknown_epochs(dataset, config)
-    stages = clouds_by_stage(dataset, config)
-    if not stages["train"]:
+    clouds = clouds_by_stage(dataset, config)
+    if not clouds["train"]:
         kind = "validation cloud (.h5) for train_on_val" if config.train_on_val else "training cloud (.h5)"
-        found = f"There is nothing to replay: no {kind} was found."
-        raise AuditError(" ".join((found, *dataset.not_checked)))
-    return stages
+        raise AuditError(" ".join((f"There is nothing to replay: no {kind} was found.", *dataset.not_checked)))
+    return clouds
 
 
 def clouds_by_stage(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
-    """The same, where any stage may have none."""
-    stages: dict[str, tuple[DataFile, ...]] = dict.fromkeys(STAGES, ())
+    """The clouds that SPT runs each chain on: "train", "val" and "test". Any of them may have none."""
+    clouds: dict[str, tuple[DataFile, ...]] = dict.fromkeys(SPLITS, ())
     for split in SPLITS:
-        own = [cloud for cloud in dataset.clouds if cloud.split == split]
-        used = stages_of(split, config)
-        if dataset.listed:
-            used = ["train"] if split == "train" else [stage for stage in used if stage != "train"]
-        for stage in used:
-            # A cloud that two splits share counts once.
-            shared = {cloud.id for cloud in stages[stage]}
-            stages[stage] += tuple(cloud for cloud in own if cloud.id not in shared)
-    return stages
+        chains = stages_of(split, config)
+        if dataset.listed:  # The list alone says what is trained on.
+            chains = ["train"] if split == "train" else [chain for chain in chains if chain != "train"]
+        for chain in chains:
+            taken = {cloud.id for cloud in clouds[chain]}  # A cloud that two splits share counts once.
+            clouds[chain] += tuple(cloud for cloud in dataset.clouds if cloud.split == split and cloud.id not in taken)
+    return clouds
 
 
 def stages_of(split: str, config: TrainingConfig) -> list[str]:
-    """The chains that SPT runs on the clouds of a split."""
+    """The chains that SPT runs on the clouds of a split. With `trainval`, say, those of "val" are trained on too."""
     validated = split == ("test" if config.val_on_test else "val")
     trained = validated if config.train_on_val else split == "train" or (split == "val" and config.trainval)
-    return [stage for stage, runs in zip(STAGES, (trained, validated, split == "test"), strict=True) if runs]
+    return [chain for chain, runs in zip(SPLITS, (trained, validated, split == "test"), strict=True) if runs]
 
 
 def is_confirmed(dataset: Dataset, config: TrainingConfig) -> bool:

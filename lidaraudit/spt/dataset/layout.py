@@ -1,4 +1,7 @@
-"""Lists the files below a folder, and tells where each folder lies in SPT's dataset tree."""
+"""Lists the files below a folder, and tells where each folder lies in SPT's dataset tree.
+
+The tree has tiles in `<root>/raw/<split>/` and clouds in `<root>/processed/<split>/<hash>/`.
+"""
 
 import json
 import os
@@ -11,88 +14,41 @@ from pathlib import Path
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding
 from lidaraudit.settings.values import Severity
-from lidaraudit.spt.dataset.files import SPLITS, Split
-
-UNPRUNED = ".unpruned"
-"""Below processed/ in a repaired copy: the whole clouds, for the splits that shared the training folder."""
-_SPLITS: dict[str, Split] = {split: split for split in SPLITS}
-_HASH = re.compile(r"[0-9a-f]{32}")
+from lidaraudit.spt.config.training import SPLITS
 
 TILE_SUFFIXES = (".las", ".laz")
 CLOUD_SUFFIXES = (".h5", ".hdf5")
 # SPT's stock datasets come as PLY. They are counted, so that the report can say that they were not read.
 FOREIGN_SUFFIXES = (".ply",)
-# Links that fork and join again lead to one folder in exponentially many ways.
-MAX_VISITS = 200
-_SUFFIXES = TILE_SUFFIXES + CLOUD_SUFFIXES + FOREIGN_SUFFIXES
-_CASE_FILE, _CASE_KEYS = "case.json", {"format", "source", "outcome", "clouds"}
-_CASE_CONTENT = ("clouds", "batch.h5", "crop.laz")
+UNPRUNED = ".unpruned"
+"""Below processed/ in a repaired copy: the whole clouds, for the splits that shared the training folder."""
+MAX_VISITS = 200  # of one folder; links that fork and join again lead to it in exponentially many ways
+_HASH = re.compile(r"[0-9a-f]{32}")
+
+CASE_FILE = "case.json"
 MAX_CASE_BYTES = 256 << 20  # the nodes kept by a batch of whole tiles take a few MB
+_CASE_KEYS = {"format", "source", "outcome", "clouds"}
+_CASE_CONTENT = ("clouds", "batch.h5", "crop.laz")
 
 
 @dataclass(frozen=True)
 class TreePlace:
+    """Where one folder lies in a dataset tree. Its paths are spelt as the user's path is, where that is possible."""
+
     root: Path
-    """The folder that holds raw/ and processed/, spelt as the user's path spells it where that reaches it."""
-    split: Split
+    """The folder that holds raw/ and processed/."""
+    home: Path
+    """The raw/ or processed/ folder itself."""
+    split: str
     hash: str | None
     below: tuple[str, ...]
     """The folders between the hash, or raw/<split>, and this one."""
-    home: Path
-    """The raw/ or processed/ folder itself."""
-
-
-def tile_place(folder: Path) -> TreePlace | None:
-    parts = _parts(folder)
-    for index in range(len(parts) - 1, 1, -1):
-        if (split := _SPLITS.get(parts[index].lower())) and parts[index - 1].lower() == "raw":
-            return TreePlace(
-                _ancestor(folder, parts, index - 1), split, None, parts[index + 1 :], _ancestor(folder, parts, index)
-            )
-    # Some datasets keep the tiles of every split in raw/ itself.
-    for index in range(len(parts) - 1, 0, -1):
-        if parts[index].lower() == "raw" and os.path.isdir(Path(*parts[:index], "processed")):  # noqa: PTH112
-            return TreePlace(
-                _ancestor(folder, parts, index), "train", None, parts[index + 1 :], _ancestor(folder, parts, index + 1)
-            )
-    return None
-
-
-def cloud_place(folder: Path) -> TreePlace | None:
-    """A hash below a split is enough to tell a tree whose processed/ was renamed or is reached through a link."""
-    parts = _parts(folder)
-    for index in range(len(parts) - 1, 1, -1):
-        hash_name = parts[index + 1] if index + 1 < len(parts) else None
-        split = _SPLITS.get(parts[index].lower())
-        if split and (parts[index - 1].lower() == "processed" or _HASH.fullmatch(hash_name or "")):
-            return TreePlace(
-                _ancestor(folder, parts, index - 1),
-                split,
-                hash_name,
-                parts[index + 2 :],
-                _ancestor(folder, parts, index),
-            )
-    return None
-
-
-def absolute(path: Path) -> Path:
-    """Links are not resolved: val/<hash> is a place of its own, even when it leads to train/<hash>."""
-    return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def _parts(folder: Path) -> tuple[str, ...]:
-    return absolute(folder).parts
-
-
-def _ancestor(folder: Path, parts: tuple[str, ...], length: int) -> Path:
-    steps = len(parts) - length
-    if steps <= len(folder.parts) and ".." not in folder.parts:
-        return Path(*folder.parts[: len(folder.parts) - steps])
-    return Path(*parts[:length])
 
 
 @dataclass
 class FolderListing:
+    """The data files below a folder, and the findings for what could not be listed."""
+
     files: dict[Path, list[str]] = field(default_factory=dict)
     """The names in each folder. Broken links are kept, so that whoever opens them reports them."""
     findings: list[Finding] = field(default_factory=list)
@@ -101,8 +57,45 @@ class FolderListing:
         self.findings.append(Finding("unreadable-file", severity, path, message))
 
 
-def walk(top: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> FolderListing:
-    """Follows links. Skips hidden folders, our cases' files, and the `._*` files that macOS leaves on other disks."""
+def tile_place(folder: Path) -> TreePlace | None:
+    """The place of a folder of tiles, or None when it is in no tree."""
+    parts = absolute(folder).parts
+    for at in range(len(parts) - 1, 1, -1):
+        if (split := parts[at].lower()) in SPLITS and parts[at - 1].lower() == "raw":
+            return _place(folder, len(parts) - at, split, None, parts[at + 1 :])
+    # Some datasets keep the tiles of every split in raw/ itself.
+    for at in range(len(parts) - 1, 0, -1):
+        if parts[at].lower() == "raw" and os.path.isdir(Path(*parts[:at], "processed")):  # noqa: PTH112
+            return _place(folder, len(parts) - at - 1, "train", None, parts[at + 1 :])
+    return None
+
+
+def cloud_place(folder: Path) -> TreePlace | None:
+    """The same for clouds. A hash below a split is enough, since processed/ may be renamed or reached by a link."""
+    parts = absolute(folder).parts
+    for at in range(len(parts) - 1, 1, -1):
+        split, hash_name = parts[at].lower(), parts[at + 1] if at + 1 < len(parts) else None
+        if split in SPLITS and (parts[at - 1].lower() == "processed" or _HASH.fullmatch(hash_name or "")):
+            return _place(folder, len(parts) - at, split, hash_name, parts[at + 2 :])
+    return None
+
+
+def absolute(path: Path) -> Path:
+    """The absolute path, with links unresolved: val/<hash> is its own place, even when it leads to train/<hash>."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def is_case(file: Path) -> bool:
+    """Whether a `CASE_FILE` is that of one of our case folders. Other tools write files of that name too."""
+    with suppress(OSError, ValueError, RecursionError):
+        if file.is_file() and file.stat().st_size <= MAX_CASE_BYTES:
+            content = json.loads(file.read_bytes())
+            return isinstance(content, dict) and content.keys() >= _CASE_KEYS
+    return False
+
+
+def walk(top: Path, suffixes: tuple[str, ...] = TILE_SUFFIXES + CLOUD_SUFFIXES + FOREIGN_SUFFIXES) -> FolderListing:
+    """List the files below `top`, following links. Hidden folders and the data in our case folders are skipped."""
     listing = FolderListing()
     visits: Counter[Path] = Counter()
     real_top = top.resolve()
@@ -121,38 +114,28 @@ def walk(top: Path, suffixes: tuple[str, ...] = _SUFFIXES) -> FolderListing:
         except OSError as error:
             listing.report(folder, "error", f"The folder cannot be listed: {error.strerror}.")
             continue
-        if folder != top and any(entry.name == _CASE_FILE for entry in entries) and is_case(folder / _CASE_FILE):
+        if folder != top and any(entry.name == CASE_FILE for entry in entries) and is_case(folder / CASE_FILE):
             entries = [entry for entry in entries if entry.name not in _CASE_CONTENT]
-        for entry in _sift(folder, entries, listing, suffixes):
+        for entry in _list_files(folder, entries, listing, suffixes):
             target = (real / entry.name).resolve() if entry.is_symlink() else real / entry.name
             pending.append((folder / entry.name, target, above | {real}))
     return listing
 
 
-def is_case(file: Path) -> bool:
-    """Other tools write files of that name too."""
-    with suppress(OSError, ValueError, RecursionError):
-        if file.is_file() and file.stat().st_size <= MAX_CASE_BYTES:
-            content = json.loads(file.read_bytes())
-            return isinstance(content, dict) and content.keys() >= _CASE_KEYS
-    return False
-
-
-def _sift(
-    folder: Path, entries: list[os.DirEntry[str]], listing: FolderListing, suffixes: tuple[str, ...]
-) -> list[os.DirEntry[str]]:
-    """Add a folder's files to the listing, and return the folders in it."""
+def _list_files(
+    folder: Path, entries: list[os.DirEntry], listing: FolderListing, suffixes: tuple[str, ...]
+) -> list[os.DirEntry]:
+    """Add a folder's files to the listing, and return the folders in it. macOS leaves `._*` files on other disks."""
     folders = []
     for entry in entries:
-        hidden = entry.name.startswith(".")
         wanted = entry.name.lower().endswith(suffixes) and not entry.name.startswith("._")
         try:
             if entry.is_dir():
-                if not hidden:
+                if not entry.name.startswith("."):
                     folders.append(entry)
                 continue
             if not entry.is_file():
-                entry.stat()
+                entry.stat()  # It raises for a broken link.
                 if wanted:  # Opening a pipe would wait for ever.
                     listing.report(folder / entry.name, "error", "It is a pipe or a device, not a file.")
                 continue
@@ -162,3 +145,13 @@ def _sift(
         if wanted:
             listing.files.setdefault(folder, []).append(entry.name)
     return folders
+
+
+def _place(folder: Path, steps: int, split: str, hash_name: str | None, below: tuple[str, ...]) -> TreePlace:
+    """The place of a folder that lies `steps` below raw/ or processed/."""
+    return TreePlace(_ancestor(folder, steps + 1), _ancestor(folder, steps), split, hash_name, below)
+
+
+def _ancestor(folder: Path, steps: int) -> Path:
+    parts = folder.parts if steps <= len(folder.parts) and ".." not in folder.parts else absolute(folder).parts
+    return Path(*parts[: len(parts) - steps])

@@ -1,23 +1,34 @@
-"""Narrow the clouds on disk to those that training uses: by the config's tiling, and by the user's own list."""
+"""Compares the clouds on disk with those that the run reads.
+
+The config's tiling and the user's own list leave some out. Others may be missing, which leaves the verdict unknown:
+SPT would make those first, and they may crash it.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
-from lidaraudit.results.findings import Finding
-from lidaraudit.spt.config.training import Tiling, TrainingConfig
-from lidaraudit.spt.dataset.files import DataFile, Dataset, split_id, subtile_ids
+from lidaraudit.results.findings import LIST_FLAGS, WRITE_LIST, Finding, Unknown
+from lidaraudit.spt.config.training import SPLITS, Tiling, TrainingConfig
+from lidaraudit.spt.dataset.files import DataFile, Dataset, clouds_by_stage, split_id, stages_of, subtile_ids
+from lidaraudit.spt.dataset.layout import FOREIGN_SUFFIXES, TILE_SUFFIXES, absolute, tile_place
+from lidaraudit.wording import counted, joined
 
 MAX_LIST_BYTES = 50_000_000
 MAX_LISTED = 1_000_000
 UNUSED_MARK = "!"
 
+_NAMES_SHOWN = 3
+_PREPROCESS = "let SPT finish its preprocessing with this config, then run this again"
+_TileKey = tuple[str, str]
+"""A cloud's source: its split, and the id of the tile that it was cut from."""
+
 
 def keep_tiling(dataset: Dataset, config: TrainingConfig, exempt: Collection[Path]) -> Dataset:
-    """Tiling is not hashed, so a folder keeps the clouds of every tiling that was ever tried."""
+    """Leave out the clouds of other tilings. SPT does not hash the tiling, so a folder keeps all that were tried."""
     tilings = {cloud.id: split_id(cloud.id)[1] for cloud in dataset.clouds if cloud.path not in exempt}
     counts = Counter(tilings.values())
     if config.tiling is None and len(counts) == 1:  # A dataset class can fix its tiling in Python.
@@ -36,8 +47,7 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     by_id: dict[str, DataFile] = {}
     for cloud in on_disk:
         by_id.setdefault(cloud.id, cloud)
-    in_use = {split_id(cloud.id)[1] for cloud in dataset.clouds}
-    tiling = (config and config.tiling) or (in_use.pop() if len(in_use) == 1 else Tiling())
+    tiling = _tiling_in_use(dataset.clouds, config)
     kept = {cloud.id for cloud in dataset.clouds}
 
     ids: dict[str, None] = {}
@@ -63,6 +73,144 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     narrowed = replace(dataset, clouds=clouds, findings=dataset.findings + missing, listed=True, unused=unused)
     unlisted = sum(cloud.split == "train" and cloud.id not in ids for cloud in dataset.clouds)
     return narrowed.noting(f"Clouds that {path} does not list were left out: {unlisted:,}.") if unlisted else narrowed
+
+
+def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown]:
+    """The splits that the run needs and that have no cloud. Only a whole dataset tree must have them all."""
+    clouds = clouds_by_stage(dataset, config)
+    validation = "test clouds, which val_on_test validates on" if config.val_on_test else "validation clouds"
+    if not clouds["train"]:
+        yield Unknown("The dataset has no training clouds.", f"First {_PREPROCESS}")
+    if config.validates and not clouds["val"]:
+        remedy = f"If the run has no validation, add --set trainer.limit_val_batches=0. Otherwise, {_PREPROCESS}"
+        yield Unknown(f"The dataset has no {validation}, so validation was not checked.", remedy)
+    if config.tests and not clouds["test"] and not (config.validates and config.val_on_test):
+        remedy = f"If the run has no test, add --set test=false. Otherwise, {_PREPROCESS}"
+        yield Unknown("The dataset has no test clouds, so the test after training was not checked.", remedy)
+
+
+def unlisted_validation(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown]:
+    """A list of the training clouds must have the validation clouds too, where SPT trains on those."""
+    listed = {cloud.id for cloud in dataset.clouds if cloud.split == "train"}
+    trained = {c.id for c in dataset.clouds if c.split != "train" and "train" in stages_of(c.split, config)}
+    if dataset.listed and trained and listed.isdisjoint(trained):
+        setting = "train_on_val" if config.train_on_val else "trainval"
+        reason = (
+            f"With {setting}, SPT trains on {joined(sorted(trained), _NAMES_SHOWN)}, but the list has none of them."
+        )
+        yield Unknown(reason, "Add them to the list of clouds, and run this again")
+
+
+def missing_tiles(
+    dataset: Dataset, on_disk: Sequence[DataFile], raw_files: Sequence[DataFile], config: TrainingConfig
+) -> Iterator[Unknown]:
+    """The raw tiles with no cloud, apart from those that the user's list rules out."""
+    sources = {(cloud.split, split_id(cloud.id)[0]) for cloud in on_disk}
+    needed = _preprocessed_splits(config)
+    missing = [
+        tile
+        for tile in _without_clouds(_tiles_among(raw_files, sources), sources)
+        if tile.split in needed and tile.id not in dataset.unused
+    ]
+    training = [tile for tile in missing if tile.split == "train" and not _may_be_any_split(tile)]
+    others = [tile for tile in missing if tile.split != "train" or _may_be_any_split(tile)]
+    named = dataset.listed or not dataset.named.isdisjoint(cloud.path for cloud in on_disk)
+    for tiles, is_training in (([] if named else training, True), (others, False)):
+        if tiles:
+            names = joined((tile.path for tile in tiles), _NAMES_SHOWN)
+            reason = f"{names} {'has' if len(tiles) == 1 else 'have'} no cloud yet."
+            yield _missing(reason, "" if is_training else tiles[0].id)
+
+
+def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: TrainingConfig) -> Iterator[Unknown]:
+    """The tiles that have some clouds `on_disk`, but not all those that the tiling makes."""
+    needed = _preprocessed_splits(config) - ({"train"} if dataset.listed else set())
+    pieces: dict[_TileKey, set[str]] = defaultdict(set)
+    for cloud in on_disk:
+        if cloud.split in needed and (tile_id := split_id(cloud.id)[0]) not in dataset.unused:
+            pieces[cloud.split, tile_id].add(cloud.id)
+    tiling = _tiling_in_use(on_disk, config)
+    suffixes = subtile_ids("", tiling)
+    absent: dict[bool, dict[str, str]] = defaultdict(dict)
+    for (split, tile_id), present in pieces.items():
+        if name := next((tile_id + suffix for suffix in suffixes if tile_id + suffix not in present), ""):
+            absent[split == "train"][tile_id] = f"{name}.h5"
+    for is_training, names in absent.items():
+        lack = f"{counted(len(names), 'tile')} {'lacks' if len(names) == 1 else 'lack'} some clouds"
+        reason = f"With {tiling}, {lack}, such as {joined(names.values(), _NAMES_SHOWN)}."
+        yield _missing(reason, "" if is_training else next(iter(names)))
+
+
+def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) -> Tiling:
+    """The config's tiling, or else the one that all the clouds share."""
+    tilings = {split_id(cloud.id)[1] for cloud in clouds}
+    return (config and config.tiling) or (tilings.pop() if len(tilings) == 1 else Tiling())
+
+
+def _preprocessed_splits(config: TrainingConfig) -> set[str]:
+    """The splits that SPT preprocesses. The training split is always one, even when it trains on another."""
+    return {"train", *(split for split in SPLITS if stages_of(split, config))}
+
+
+def _may_be_any_split(tile: DataFile) -> bool:
+    """Whether it lies in raw/ with no folder for its split."""
+    place = tile_place(tile.path.parent)
+    return bool(place and absolute(place.home.joinpath(*place.below)) == absolute(tile.path.parent))
+
+
+def _missing(reason: str, unused: str) -> Unknown:
+    """Add the remedy. `unused` is the id of a tile that a list of the training clouds alone would not rule out."""
+    mark = f", and a line such as {UNUSED_MARK}{unused} for each unused tile" if unused else ""
+    return Unknown(reason, f"If the run needs that, let SPT preprocess it. If not, {WRITE_LIST}{mark}", LIST_FLAGS)
+
+
+def _tiles_among(files: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
+    """The raw files that are tiles: those in a known format, or else those like one that a cloud is named for."""
+    if known := [file for file in files if file.path.suffix.lower() in TILE_SUFFIXES + FOREIGN_SUFFIXES]:
+        return known
+    names = {_file_name(tile_id) for _, tile_id in sources}
+    kinds = {(file.path.suffix, file.id.count("/")) for file in files if _file_name(file.id) in names}
+    return [file for file in files if (file.path.suffix, file.id.count("/")) in kinds]
+
+
+def _without_clouds(tiles: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
+    """The tiles that no cloud was made from.
+
+    A dataset class may name its clouds freely. So each source is matched by split and id, or else by id alone, or else
+    by a shortened file name or a folder's name.
+    """
+    own = {(tile.split, tile.id) for tile in tiles}
+    left = [tile for tile in tiles if (tile.split, tile.id) not in sources]
+    # A dataset class may keep a tile under another split.
+    elsewhere = {tile_id for split, tile_id in sources if (split, tile_id) not in own}
+    left = [tile for tile in left if tile.id not in elsewhere]
+    unclaimed = elsewhere - {tile.id for tile in tiles}
+
+    by_name: dict[str, list[DataFile]] = defaultdict(list)
+    by_folder: dict[str, list[DataFile]] = defaultdict(list)
+    for tile in left:
+        for name in _shortenings(_file_name(tile.id)):
+            by_name[name].append(tile)
+        for folder in tile.id.split("/")[:-1]:
+            by_folder[folder].append(tile)
+    claimed: set[DataFile] = set()
+    for name in sorted(map(_file_name, unclaimed), key=lambda name: (-len(name), name)):
+        namesakes = sorted((tile for tile in by_name[name] if tile not in claimed), key=lambda t: len(_file_name(t.id)))
+        # One cloud may be made from a whole folder of files, as in ScanNet.
+        whole_folder = by_folder[name] and (not namesakes or namesakes[0] in by_folder[name])
+        claimed.update(by_folder[name] if whole_folder else namesakes[:1])
+    renamed = not claimed and len(left) == len(tiles) == len(unclaimed)  # No name matches, but the counts do.
+    return [] if renamed else [tile for tile in left if tile not in claimed]
+
+
+def _file_name(tile_id: str) -> str:
+    return tile_id.rpartition("/")[2]
+
+
+def _shortenings(name: str) -> Iterator[str]:
+    """`a_classified.copc` may be the tile of `a_classified` or of `a`."""
+    yield name
+    yield from (name[: each.start()] for each in re.finditer(r"[\W_]", name))
 
 
 def _read_list(path: Path) -> list[str]:
