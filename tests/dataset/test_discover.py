@@ -29,7 +29,7 @@ def config(**settings):
     return TrainingConfig(Path("c.yaml"), **{"chains": {"train": ()}, **settings})
 
 
-def stages(path="data", cloud_list=None, **settings):
+def ids_by_chain(path="data", cloud_list=None, **settings):
     dataset = discover([path], config=config(**settings), cloud_list=cloud_list)
     return ["".join(file.id for file in files) for files in stage_clouds(dataset, config(**settings)).values()]
 
@@ -181,10 +181,10 @@ def test_only_the_configs_tiling_is_trained_on(tiling, kept):
 def test_a_tiling_that_matches_nothing(tree):
     make("flat/f.h5")
     tiling = Tiling(xy=(3, 3))
-    assert stages("flat", tiling=tiling)[0] == "f"
-    assert stages(f"{TRAIN}/b.h5", tiling=tiling)[0] == "b"
+    assert ids_by_chain("flat", tiling=tiling)[0] == "f"
+    assert ids_by_chain(f"{TRAIN}/b.h5", tiling=tiling)[0] == "b"
     with pytest.raises(AuditError, match=r"nothing to replay.*xy_tiling=\[3,3\].*4 with no tiling"):
-        stages(tiling=tiling)
+        ids_by_chain(tiling=tiling)
 
 
 @pytest.mark.parametrize(
@@ -197,20 +197,20 @@ def test_a_tiling_that_matches_nothing(tree):
         ({"train_on_val": True, "val_on_test": True}, ["t", "t", "t"]),
     ],
 )
-def test_stages(tree, settings, expected):
-    assert stages(**settings) == expected
+def test_the_clouds_of_each_chain(tree, settings, expected):
+    assert ids_by_chain(**settings) == expected
 
 
 @pytest.mark.parametrize("path", [TRAIN, "data/city/processed/train"])
 def test_trainval_reaches_the_validation_clouds_from_the_training_folder(tree, path):
-    assert stages(path, trainval=True)[0] == "abv"
+    assert ids_by_chain(path, trainval=True)[0] == "abv"
 
 
 def test_a_linked_validation_folder_counts_once():
     make(f"{TRAIN}/a.h5", f"{TRAIN}/b.h5")
     Path(VAL).parent.mkdir()
     Path(VAL).symlink_to("../train/h1")
-    assert stages(trainval=True) == ["ab", "ab", ""]
+    assert ids_by_chain(trainval=True) == ["ab", "ab", ""]
     assert discover(["data"]).findings == ()
 
 
@@ -219,17 +219,17 @@ def test_a_linked_validation_folder_counts_once():
 )
 def test_an_epoch_that_cannot_be_known_is_refused(tree, setting, message):
     with pytest.raises(AuditError, match=message):
-        stages(**{setting: True})
+        ids_by_chain(**{setting: True})
 
 
 def test_a_config_with_no_training_chain_is_refused(tree):
     with pytest.raises(AuditError, match=r"no datamodule\.on_device_train_transform"):
-        stages(chains={})
+        ids_by_chain(chains={})
 
 
 def test_a_list_is_the_whole_training_set(tree):
     Path("list.txt").write_bytes("# mine\r\nv\r\n\r\n b.h5 \r\nv\r\nlost\r\n".encode("utf-8-sig"))
-    assert stages(cloud_list="list.txt", mini=True, trainval=True) == ["vb", "v", "t"]
+    assert ids_by_chain(cloud_list="list.txt", mini=True, trainval=True) == ["vb", "v", "t"]
     dataset = discover(["data"], cloud_list="list.txt")
     assert [(f.severity, "lost.h5" in f.message) for f in dataset.findings] == [("error", True)]
     assert dataset.not_checked == ("Clouds that list.txt does not list were left out: 1.",)
@@ -239,7 +239,7 @@ def test_a_list_is_the_whole_training_set(tree):
 def test_a_listed_tile_stands_for_its_pieces(tiling):
     make(*(f"{TRAIN}/{name}__TILE_{i}_OF_2.h5" for name in "ab" for i in (1, 2)))
     Path("list.txt").write_text("b\na__TILE_2_OF_2")
-    assert stages(cloud_list="list.txt", tiling=tiling)[0] == "b__TILE_1_OF_2b__TILE_2_OF_2a__TILE_2_OF_2"
+    assert ids_by_chain(cloud_list="list.txt", tiling=tiling)[0] == "b__TILE_1_OF_2b__TILE_2_OF_2a__TILE_2_OF_2"
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"\n", "empty"), (b"x", "None of.*such as a"), (b"\xff", "UTF-8")])

@@ -1,16 +1,14 @@
 """The guard as a callback of a real Lightning trainer."""
 
 import csv
-import os
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 
+from tests.guard.forked import train
 from tests.guard.rig import CHECKOUT, CLOUDS, GUARD_FILE, blamed, guard, records, toy
 
 FEATURES = {"transform": "OnTheFlyHorizontalEdgeFeatures"}
@@ -105,21 +103,14 @@ def test_fit_then_test_is_guarded_once_and_leaves_the_datamodule_as_it_was():
 def test_two_processes_with_the_hydra_override(strategy):
     shutil.copytree(CHECKOUT, "spt")
     shutil.copy(GUARD_FILE, "spt/lidaraudit_guard.py")
-    overrides = [f"datamodule.data_dir='{CLOUDS}'", "datamodule.fault=raise", f"trainer.strategy={strategy}"]
-    command = [sys.executable, "-m", "src.train", *overrides, "trainer.devices=2"]
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-
-    def train(*more):
-        return subprocess.run(
-            [*command, *more], cwd="spt", env=environment, capture_output=True, text=True, timeout=300
-        )
-
+    overrides = [f"datamodule.data_dir='{CLOUDS}'", "datamodule.fault=raise", "trainer.devices=2"]
     if strategy == "ddp_spawn":
-        crashed = train()
-        assert crashed.returncode != 0
-        assert "KeyError: 'planted'" in crashed.stderr
-    finished = train("+callbacks.guard._target_=lidaraudit_guard.Guard", "datamodule.rate=0.6")
-    assert finished.returncode == 0, finished.stderr
+        status, output = train("spt", *overrides, "trainer.strategy=ddp_spawn")
+        assert status != 0
+        assert "KeyError: 'planted'" in output
+    guarded = ["+callbacks.guard._target_=lidaraudit_guard.Guard", "datamodule.rate=0.6"]
+    status, output = train("spt", *overrides, f"trainer.strategy={strategy}", *guarded)
+    assert status == 0, output
     found = records("spt/run/guard")
     assert {(record["rank"], blamed(record)) for record in found} == {(0, "lake"), (1, "lake")}
     for rank in (0, 1):

@@ -1,11 +1,22 @@
 import shutil
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from lidaraudit.spt import process
 from tests.cli.conftest import cli  # noqa: F401
 from tests.cli.running import REPORTED, clouds
+from tests.guard import forked
 from tests.guard.rig import CHECKOUT
+
+
+@pytest.fixture(autouse=True)
+def _forked_drivers(request, monkeypatch):
+    """Only a test marked `real_workers` starts each driver in a new interpreter."""
+    if not request.node.get_closest_marker("real_workers"):
+        monkeypatch.setattr(process, "subprocess", SimpleNamespace(Popen=forked.popen, PIPE=subprocess.PIPE))
 
 
 @pytest.fixture

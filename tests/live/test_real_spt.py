@@ -8,6 +8,7 @@ from lidaraudit import api
 from tests.paths import SYNTHETIC
 
 
+@pytest.mark.real_workers
 @pytest.mark.parametrize(("generation", "folder"), [(2, "spt2.0"), (3, "spt3")])
 def test_small_crops_fail_and_each_case_fails_again(generation, folder):
     checkout, python = os.environ.get(f"LIDARAUDIT_SPT{generation}"), os.environ.get("LIDARAUDIT_SPT_PYTHON")

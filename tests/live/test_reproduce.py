@@ -2,12 +2,11 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.guard.forked import train
 from tests.guard.rig import CLOUDS, GUARD_FILE
 
 
@@ -26,14 +25,15 @@ def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
+@pytest.mark.real_workers
 def test_from_the_written_guard_to_a_reproduced_case(cli, checkout):
     written = cli("guard", "--write", checkout)
     assert written.status == 0
     # The fault is in a random transform of each cloud, in a loader's worker, so its seed must be replayed too.
     planted = "+datamodule.train_transform=[{transform:Planted,params:{rate:0.2}}]"
     overrides = [written.out.strip(), planted, "datamodule.rate=0", "datamodule.dataloader.num_workers=1"]
-    command = [sys.executable, "-m", "src.train", *overrides, "datamodule.data_dir=data"]
-    subprocess.run(command, cwd=checkout, check=True, capture_output=True, timeout=300)
+    status, output = train(checkout, *overrides, "datamodule.data_dir=data")
+    assert status == 0, output
     run = cli("reproduce", checkout / "run/guard/case-rank0-001", "--spt", checkout, "--format", "json")
     result = run.json["reproduce"]
     assert (run.status, result["failure"]["level"], Path(result["case"]["blamed"]).name) == (1, 2, "lake.h5")

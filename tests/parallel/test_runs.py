@@ -20,9 +20,6 @@ CROP = stock_chain(r=15, k=1)
 HOPS = [VOXELS, step("SampleKHopSubgraphs", hops=1, k=1, by_class=True), FEATURES]
 
 
-pytestmark = pytest.mark.real_workers
-
-
 def report(audit):
     text = api.render(audit, "json")
     return json.loads(text, object_hook=lambda table: {key: table[key] for key in table.keys() - {"seconds"}})
@@ -41,6 +38,7 @@ def is_tidy(client):
     return False
 
 
+@pytest.mark.real_workers
 def test_the_gate_on_relative_paths_with_a_damaged_file(address, client, monkeypatch):
     shutil.copytree(SAMPLE, "données")
     damaged("données/raw/train/half.laz")
@@ -60,12 +58,12 @@ def test_the_workers_run_the_batches(address, monkeypatch, options):
     assert report(replay(scheduler=address, **options)) == report(local)
 
 
-@pytest.mark.parametrize("stage", ["Scanning", "Replaying train"])
-def test_a_worker_is_killed_midway(address, kill_a_worker, stage):
+@pytest.mark.parametrize("activity", ["Scanning", "Replaying train"])
+def test_a_worker_is_killed_midway(address, kill_a_worker, activity):
     killed = []
 
     def progress(name, done, total):
-        if name == stage and 0 < done < total and not killed:
+        if name == activity and 0 < done < total and not killed:
             killed.append(kill_a_worker())
 
     assert report(replay(scheduler=address, progress=progress)) == report(replay())
