@@ -1,4 +1,4 @@
-"""The interface through which work is spread over processes, and its local form."""
+"""Spreads work over processes. `Executor` is both the interface and the form for one machine."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path

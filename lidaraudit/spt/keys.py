@@ -44,7 +44,7 @@ class LoadedKeys:
     def unmet(
         self, split: str, stored: Mapping[int, Collection[str]], harmless: Collection[str]
     ) -> Iterator[MissingKey]:
-        """Follow a split's chain on a cloud with the `stored` keys, by level, and yield each key read while absent."""
+        """The keys that a split's chain and the model would not find in a cloud with the `stored` keys, by level."""
         config, levels = self.config, [level for level in stored if level >= self.bottom]
         gone = {(at, key): self._setting(at) for at in levels for key in stored[at] if not self.loads(at, key)}
         present = {(level, key) for level in levels for key in stored[level]} - gone.keys()

@@ -120,9 +120,8 @@ class TrainingConfig:
             **({} if self.validates else {"limit_val_batches": 0}),
         }
         sections = {"trainer": trainer, "model": model, "datamodule": datamodule}
-        return OmegaConf.to_yaml(
-            map_text(sections if self.tests else {"test": False, **sections}, _escape_interpolations)
-        )
+        content = sections if self.tests else {"test": False, **sections}
+        return OmegaConf.to_yaml(map_text(content, _escape_interpolations))
 
 
 def map_text(value: Any, function: Callable[[str], str]) -> Any:

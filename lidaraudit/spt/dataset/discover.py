@@ -18,6 +18,7 @@ from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, FolderL
 
 _Placed = tuple[DataFile, TreePlace | None]
 """A file, and the place of its folder when that was reached by searching a dataset tree."""
+
 _ANY_SUFFIX = ("",)
 
 
@@ -55,12 +56,15 @@ def discover(
         causes = [f"{finding.path}: {finding.message}" for finding in found.findings[:1]] + found.notes
         where = ", ".join(map(str, paths)) or "no path"
         raise AuditError(" ".join([f"No .las, .laz or .h5 file in {where}.", *causes]))
+
+    # The run may read other splits than those that were given.
     only_files = all(path in found.named for path in paths)
-    places = (cloud_place(path.parent if path in found.named else path) for path in paths)
-    in_path = {place.hash for place in places if place and place.hash}  # the hashes that the paths themselves name
     trains_on_val = config and (config.trainval or config.train_on_val) and found.clouds and not only_files
     in_tree = bool(whole_run or trains_on_val) and _add_rest_of_tree(paths, found)
 
+    # Keep the clouds of one hash folder.
+    places = (cloud_place(path.parent if path in found.named else path) for path in paths)
+    in_path = {place.hash for place in places if place and place.hash}
     root = _one_root(found.clouds) or next((place.root for _, place in found.tiles if place), None)
     folders = _hash_folders(found, in_path, with_files=whole_run and not hash_name)
     choice = choose_hash(folders, config, hash_name, in_path=bool(in_path) or not whole_run)
@@ -78,6 +82,7 @@ def discover(
     if choice.name and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):
         dataset = dataset.noting(f"Clouds outside any hash folder were left out: {strays:,}.")
 
+    # Compare them with the clouds that the run reads.
     on_disk = dataset.clouds
     dataset = selection.keep_tiling(dataset, config, found.untiled) if config else dataset
     if cloud_list and usable:

@@ -29,7 +29,8 @@ from lidaraudit.spt.transforms.base import (
 
 Folders = Mapping[str, Sequence[DataFile]]
 """The clouds of each hash."""
-_HINT = "SPT logs its own as `Dataset hash` when it starts"
+
+_SPT_LOGS_IT = "SPT logs its own as `Dataset hash` when it starts"
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def choose_hash(folders: Folders, config: TrainingConfig | None, wanted: str | N
         return HashChoice(only, _not_preprocessed(expected, folders))
     if len(candidates) > 1:
         reason = f"The config does not tell which hash folder SPT uses. Newest first: {_listing(folders, candidates)}."
-        return HashChoice(None, Unknown(reason, f"{_HINT}. Give that in place of NAME", ("--hash", "NAME")))
+        return HashChoice(None, Unknown(reason, f"{_SPT_LOGS_IT}. Give that in place of NAME", ("--hash", "NAME")))
     (name,) = candidates
     if expected or in_path:
         return HashChoice(name)
@@ -66,7 +67,7 @@ def choose_hash(folders: Folders, config: TrainingConfig | None, wanted: str | N
         f"The clouds in the hash folder {name} may not be those that SPT makes with this config. Its hash can be "
         "computed only for a pre_transform of stock steps and parameters."
     )
-    return HashChoice(name, Unknown(reason, f"{_HINT}. If it is this one, confirm it", ("--hash", name)))
+    return HashChoice(name, Unknown(reason, f"{_SPT_LOGS_IT}. If it is this one, confirm it", ("--hash", name)))
 
 
 def spt_hashes(steps: Sequence[Step]) -> tuple[str, ...]:
@@ -109,8 +110,8 @@ def _not_preprocessed(expected: Sequence[str], folders: Folders) -> Unknown:
         f"{' or '.join(expected)}, and there is only {_listing(folders, folders)}."
     )
     remedy = (
-        f"If you changed SPT's transforms, name the folder with --hash; {_HINT}. Otherwise, let SPT preprocess with "
-        "this config, then run this again"
+        f"If you changed SPT's transforms, name the folder with --hash; {_SPT_LOGS_IT}. Otherwise, let SPT "
+        "preprocess with this config, then run this again"
     )
     return Unknown(reason, remedy)
 

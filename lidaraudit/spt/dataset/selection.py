@@ -119,7 +119,7 @@ def missing_tiles(
         if tiles:
             names = joined((tile.path for tile in tiles), _NAMES_SHOWN)
             reason = f"{names} {'has' if len(tiles) == 1 else 'have'} no cloud yet."
-            yield _missing(reason, "" if is_training else tiles[0].id)
+            yield _with_remedy(reason, "" if is_training else tiles[0].id)
 
 
 def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: TrainingConfig) -> Iterator[Unknown]:
@@ -138,7 +138,7 @@ def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: Trai
     for is_training, names in absent.items():
         lack = f"{counted(len(names), 'tile')} {'lacks' if len(names) == 1 else 'lack'} some clouds"
         reason = f"With {tiling}, {lack}, such as {joined(names.values(), _NAMES_SHOWN)}."
-        yield _missing(reason, "" if is_training else next(iter(names)))
+        yield _with_remedy(reason, "" if is_training else next(iter(names)))
 
 
 def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) -> Tiling:
@@ -158,8 +158,8 @@ def _may_be_any_split(tile: DataFile) -> bool:
     return bool(place and absolute(place.home.joinpath(*place.below)) == absolute(tile.path.parent))
 
 
-def _missing(reason: str, unused: str) -> Unknown:
-    """Add the remedy. `unused` is the id of a tile that a list of the training clouds alone would not rule out."""
+def _with_remedy(reason: str, unused: str) -> Unknown:
+    """`unused` is the id of a tile that a list of the training clouds alone would not rule out."""
     mark = f", and a line such as {UNUSED_MARK}{unused} for each unused tile" if unused else ""
     return Unknown(reason, f"If the run needs that, let SPT preprocess it. If not, {WRITE_LIST}{mark}", LIST_FLAGS)
 
@@ -208,7 +208,7 @@ def _file_name(tile_id: str) -> str:
 
 
 def _shortenings(name: str) -> Iterator[str]:
-    """`a_classified.copc` may be the tile of `a_classified` or of `a`."""
+    """The name cut at each separator, since `a_classified.copc` may be the tile of `a_classified` or of `a`."""
     yield name
     yield from (name[: each.start()] for each in re.finditer(r"[\W_]", name))
 
