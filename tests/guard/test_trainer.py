@@ -99,17 +99,23 @@ def test_fit_then_test_is_guarded_once_and_leaves_the_datamodule_as_it_was():
     assert pickle.loads(pickle.dumps(callback)).tries == 3
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_two_processes_with_the_hydra_override(strategy):
+def train_in_two_processes(strategy, *overrides):
     shutil.copytree(CHECKOUT, "spt")
     shutil.copy(GUARD_FILE, "spt/lidaraudit_guard.py")
-    overrides = [f"datamodule.data_dir='{CLOUDS}'", "datamodule.fault=raise", "trainer.devices=2"]
-    if strategy == "ddp_spawn":
-        status, output = train("spt", *overrides, "trainer.strategy=ddp_spawn")
-        assert status != 0
-        assert "KeyError: 'planted'" in output
-    guarded = ["+callbacks.guard._target_=lidaraudit_guard.Guard", "datamodule.rate=0.6"]
-    status, output = train("spt", *overrides, f"trainer.strategy={strategy}", *guarded)
+    faulty = [f"datamodule.data_dir='{CLOUDS}'", "datamodule.fault=raise"]
+    return train("spt", *faulty, f"trainer.strategy={strategy}", "trainer.devices=2", *overrides)
+
+
+def test_two_processes_crash_without_the_hydra_override():
+    status, output = train_in_two_processes("ddp_fork")
+    assert status != 0
+    assert "KeyError: 'planted'" in output
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_two_processes_with_the_hydra_override(strategy):
+    override = "+callbacks.guard._target_=lidaraudit_guard.Guard"
+    status, output = train_in_two_processes(strategy, override, "datamodule.rate=0.6")
     assert status == 0, output
     found = records("spt/run/guard")
     assert {(record["rank"], blamed(record)) for record in found} == {(0, "lake"), (1, "lake")}

@@ -58,18 +58,6 @@ def test_the_workers_run_the_batches(address, monkeypatch, options):
     assert report(replay(scheduler=address, **options)) == report(local)
 
 
-@pytest.mark.parametrize("activity", ["Scanning", "Replaying train"])
-def test_a_worker_is_killed_midway(address, kill_a_worker, activity):
-    killed = []
-
-    def progress(name, done, total):
-        if name == activity and 0 < done < total and not killed:
-            killed.append(kill_a_worker())
-
-    assert report(replay(scheduler=address, progress=progress)) == report(replay())
-    assert killed
-
-
 def test_what_dask_gives_up_on_runs_on_the_client(address, monkeypatch):
     monkeypatch.setattr(Cluster, "result", lambda self, future: None)
     assert report(replay(scheduler=address, epochs=100)) == report(replay(epochs=100))
@@ -83,3 +71,16 @@ def test_ctrl_c_withdraws_the_tasks_and_reports(address, client):
     audit = replay(scheduler=address, progress=progress, epochs=10**8)
     assert audit.status == 130 and audit.replay.causes and audit.replay.train.batches > 200
     assert is_tidy(client)
+
+
+# Last, since a worker that replaces a killed one must import torch before it can replay.
+@pytest.mark.parametrize("activity", ["Scanning", "Replaying train"])
+def test_a_worker_is_killed_midway(address, kill_a_worker, activity):
+    killed = []
+
+    def progress(name, done, total):
+        if name == activity and 0 < done < total and not killed:
+            killed.append(kill_a_worker())
+
+    assert report(replay(scheduler=address, progress=progress)) == report(replay())
+    assert killed
