@@ -8,18 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lidaraudit.errors import AuditError
+from lidaraudit.spt.config import training
 from lidaraudit.spt.config.compose import compose
 from lidaraudit.spt.config.interpolation import AbsentError, ConfigTree, ConfigValueError, Key, UnsetError, dotted
-from lidaraudit.spt.config.training import (
-    FEATURE_LISTS,
-    LOAD_KEYS,
-    SPLITS,
-    SWITCHES,
-    WHOLE_CONFIG,
-    Step,
-    Tiling,
-    TrainingConfig,
-)
+from lidaraudit.spt.config.training import SPLITS, WHOLE_CONFIG, Step, Tiling, TrainingConfig
 from lidaraudit.spt.transforms import signature_of, whole
 
 T = TypeVar("T")
@@ -125,9 +117,9 @@ def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...
         if name in names and (steps := _chain(reader, key)) is not None:
             chains[name] = steps
 
-    by_name: dict[str, Any] = {name: bool(reader.optional(("datamodule", name), _switch)) for name in SWITCHES}
-    by_name |= {name: reader.if_set(("datamodule", name), _names) or () for name in FEATURE_LISTS}
-    by_name |= {name: reader.if_set(("datamodule", name), _names) for name in LOAD_KEYS}
+    named: dict[str, Any] = {name: bool(reader.optional(("datamodule", name), _switch)) for name in training.SWITCHES}
+    named |= {name: reader.if_set(("datamodule", name), _names) or () for name in training.FEATURE_LISTS}
+    named |= {name: reader.if_set(("datamodule", name), _names) for name in training.LOAD_KEYS}
     processes, epochs = _processes(reader), reader.if_set(("trainer", "max_epochs"), _epochs)
     return TrainingConfig(
         source=path,
@@ -153,7 +145,7 @@ def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...
         data_dir=reader.if_known(("datamodule", "data_dir"), str),
         custom_hash=reader.if_set(("datamodule", "custom_hash"), _text),
         unresolved=tuple(reader.unresolved),
-        **by_name,
+        **named,
     )
 
 

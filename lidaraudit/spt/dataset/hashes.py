@@ -16,16 +16,8 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Unknown
 from lidaraudit.spt.config.training import Step, TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile
-from lidaraudit.spt.transforms.base import (
-    REQUIRED,
-    SPT_2_0,
-    SPT_2_1,
-    SPT_3,
-    TRANSFORMS,
-    RefusedError,
-    Transform,
-    require,
-)
+from lidaraudit.spt.transforms import base
+from lidaraudit.spt.transforms.base import REQUIRED, TRANSFORMS, RefusedError, Transform, require
 
 Folders = Mapping[str, Sequence[DataFile]]
 """The clouds of each hash."""
@@ -77,9 +69,10 @@ def spt_hashes(steps: Sequence[Step]) -> tuple[str, ...]:
     """
     hashes = []
     try:
-        if not steps or not all(map(_is_modelled, steps)):
+        stock = all(TRANSFORMS.get(step.name, Transform).hash_is_known for step in steps)
+        if not steps or not stock or not all(_is_plain([*step.lparams, *step.params.values()]) for step in steps):
             return ()
-        for release in (SPT_3, SPT_2_1, SPT_2_0):
+        for release in (base.SPT_3, base.SPT_2_1, base.SPT_2_0):
             with suppress(RefusedError):
                 lines = ",\n".join(f"  {_printed(step, release)}" for step in steps)
                 hashes.append(hashlib.md5(f"Compose([\n{lines}\n])".encode(), usedforsecurity=False).hexdigest())
@@ -136,11 +129,6 @@ def _listing(folders: Folders, names: Iterable[str]) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in splits.items())
         described.append((f"{datetime.fromtimestamp(newest):%Y-%m-%d %H:%M}", name, counts))
     return "; ".join(f"{name} ({date}, {counts})" for date, name, counts in sorted(described, reverse=True))
-
-
-def _is_modelled(step: Step) -> bool:
-    known = TRANSFORMS.get(step.name, Transform).hash_is_known
-    return known and _is_plain([*step.lparams, *step.params.values()])
 
 
 def _is_plain(value: Any) -> bool:
