@@ -19,26 +19,28 @@ ERROR = 0.2
 RARE_CROPS = 5  # which bring the reported dataset's rate to about 1e-5 an epoch
 
 
-def stages_for(folder: Path, generation: int, names: Sequence[str], batch_size: int, **crop: float) -> PreparedRun:
-    """Synthetic clouds, with the reported chain."""
+def synthetic_run(
+    folder: Path, generation: int, names: Sequence[str], batch_size: int, precision: float, **crop: float
+) -> PreparedRun:
+    """Synthetic clouds, with the reported chain. The risk has no limit, so only `precision` sets the work."""
     chain = recorded_chain(f"spt{generation}-lake")
     next(step for step in chain if step["transform"] == "SampleRadiusSubgraphs")["params"].update(crop)
     file = folder / "forecast.yaml"
     file.write_text(json.dumps({"dataloader": {"batch_size": batch_size}, "on_device_train_transform": chain}))
-    config, options = load_config(file), Settings(cache=False)
+    config, settings = load_config(file), Settings(cache=False, epochs=800, max_risk="100%", precision=precision)
     paths = [SYNTHETIC / ("spt3" if generation == 3 else "spt2.0") / f"{name}.h5" for name in names]
-    with open_run(discover(paths, config=config), config, options) as inputs:
+    with open_run(discover(paths, config=config), config, settings) as inputs:
         return prepare_run(inputs)
 
 
 def rare_rate(folder: Path, generation: int) -> Iterator[Figure]:
-    stages = stages_for(folder, generation, REPORTED, 4, k=RARE_CROPS)
-    train, epochs = stages.by_split["train"], 2000
+    prepared = synthetic_run(folder, generation, REPORTED, 4, ERROR, k=RARE_CROPS)
+    train, epochs = prepared.by_split["train"], 2000
     train.engine.failures(train.schedule.specs(0, 200))
     start = time.perf_counter()
     train.engine.failures(train.schedule.specs(0, epochs))
     per_epoch, start = (time.perf_counter() - start) / epochs, time.perf_counter()
-    chance = forecast(stages, 800, Settings(max_risk="100%", precision=ERROR), mapped=False).per_epoch
+    chance = forecast(prepared, map_centres=False).per_epoch
     seconds = time.perf_counter() - start
     plain = per_epoch / (chance.estimate * ERROR**2)
     figure = f"{chance.estimate:.2g} ({chance.low:.2g} to {chance.high:.2g}) an epoch in {seconds:.1f} s"

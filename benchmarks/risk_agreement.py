@@ -6,10 +6,9 @@ from pathlib import Path
 from scipy.stats import poisson
 
 from benchmarks.common import Figure
-from benchmarks.risk import REPORTED, stages_for
+from benchmarks.risk import REPORTED, synthetic_run
 from lidaraudit.report.parts.risk import with_interval
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.settings.options import Settings
 
 CRASHES, MOST_EPOCHS = 25, 250_000
 DATASETS: tuple[tuple[tuple[str, ...], int, dict[str, int]], ...] = (
@@ -25,13 +24,13 @@ DATASETS: tuple[tuple[tuple[str, ...], int, dict[str, int]], ...] = (
 def run(folder: Path) -> Iterator[Figure]:
     for generation in (2, 3):
         for names, batch_size, crop in DATASETS:
-            stages = stages_for(folder, generation, names, batch_size, **crop)
-            chance = forecast(stages, 800, Settings(max_risk="100%", precision=0.05), mapped=False).per_epoch
-            prepared, epochs = stages.by_split["train"], min(int(CRASHES / chance.value), MOST_EPOCHS)
+            prepared = synthetic_run(folder, generation, names, batch_size, 0.05, **crop)
+            chance = forecast(prepared, map_centres=False).per_epoch
+            train, epochs = prepared.by_split["train"], min(int(CRASHES / chance.value), MOST_EPOCHS)
             crashed = {
-                (first + each.spec) // prepared.schedule.per_epoch
-                for first, trials in prepared.schedule.blocks(epochs, 1 << 14)
-                for each in prepared.engine.failures(trials)
+                (first + each.spec) // train.schedule.per_epoch
+                for first, specs in train.schedule.blocks(epochs, 1 << 14)
+                for each in train.engine.failures(specs)
                 if not each.failure.silent
             }
             low, high = poisson.ppf(0.005, chance.low * epochs), poisson.ppf(0.995, chance.high * epochs)

@@ -1,4 +1,4 @@
-"""What would lower a run's risk, each with the risk measured after it, cheapest first."""
+"""Finds the changes that would lower a run's risk, cheapest first, and forecasts the run after each."""
 
 import math
 import shlex
@@ -10,19 +10,23 @@ from pathlib import Path
 from attrs import evolve
 
 from lidaraudit.errors import AuditError
-from lidaraudit.progress import Progress
-from lidaraudit.repair.choose import Pruning, choose_pruning
-from lidaraudit.repair.variants import Variants
+from lidaraudit.repair.fix import Pruning, choose_pruning
+from lidaraudit.repair.variants import (
+    ROUGH_PRECISION,
+    keeping_links,
+    rough_forecast,
+    uninterrupted,
+    up_to_level,
+    variant,
+)
 from lidaraudit.replay.inputs import RunInputs
 from lidaraudit.replay.prepare import PreparedRun, prepare_run
 from lidaraudit.results.risk import Remedy, RemedyKind, RiskResult
 from lidaraudit.risk.forecast import forecast
-from lidaraudit.settings.options import Settings
-from lidaraudit.skeleton.crops import HopCrop, RadiusCrop
+from lidaraudit.risk.patches import patcher_for
 from lidaraudit.spt.config.load import load_config, override_for
 from lidaraudit.spt.dataset.files import split_id
 
-_PRECISION, _EFFORT = 0.2, 0.1  # a remedy needs only its order of magnitude
 _USUAL_MODEL_LEVELS = 2
 _EXCLUSION_ROUNDS = 3
 _MOST_EXCLUDED = 0.25  # of the clouds; the first is always tried
@@ -33,22 +37,32 @@ _KEEP_LINKS = (
 )
 
 
-def _pruned(choice: Pruning) -> str:
-    nodes, clouds = sum(map(len, choice.removed.values())), len(choice.removed)
-    return f"{nodes:,} isolated superpoint{'s' * (nodes > 1)} from {clouds:,} cloud{'s' * (clouds > 1)}"
+def forecast_with_remedies(inputs: RunInputs, fix_arguments: Sequence[str] = ()) -> RiskResult:
+    """Forecast a run's risk and, when it may be too high, measure what would lower it.
+
+    `fix_arguments` give `lidaraudit fix` the same clouds and config, and a folder to write.
+    """
+    began, run = time.perf_counter(), prepare_run(inputs)
+    result = forecast(run, last_batches=run.other_last_batches)
+    needs_remedies = result.verdict != "below" and result.clouds and result.training_clouds
+    if inputs.settings.remedies and needs_remedies and not result.interrupted:
+        try:
+            for remedy in _Remedies(run, result, fix_arguments):
+                result = replace(result, remedies=(*result.remedies, remedy))
+        except KeyboardInterrupt:
+            result = replace(result, interrupted=True)
+    return replace(result, seconds=time.perf_counter() - began)
 
 
-class Remedies:
-    def __init__(
-        self, variants: Variants, risk: RiskResult, settings: Settings, inputs: Sequence[str], progress: Progress
-    ) -> None:
-        """`inputs` are the arguments that give `lidaraudit fix` the same clouds and config, and a folder to write."""
-        self._variants, self._risk, self._inputs, self._progress = variants, risk, inputs, progress
-        self._settings = evolve(
-            settings, precision=max(settings.precision, _PRECISION), effort=settings.effort * _EFFORT
-        )
-        self._asked = settings
-        self._train = variants.run.by_split["train"]
+class _Remedies:
+    """Yields each remedy that applies to a run whose forecast is `risk`."""
+
+    def __init__(self, run: PreparedRun, risk: RiskResult, fix_arguments: Sequence[str]) -> None:
+        def progress(_: str, done: int, total: int) -> None:
+            run.inputs.progress("Measuring remedies", done, total)
+
+        self._run = replace(run, inputs=replace(run.inputs, progress=progress))
+        self._risk, self._fix_arguments, self._train = risk, fix_arguments, run.by_split["train"]
         self._traits = self._train.engine.chain.traits
 
     def __iter__(self) -> Iterator[Remedy]:
@@ -61,13 +75,7 @@ class Remedies:
         yield from self._exclude()
 
     def _forecast(self, run: PreparedRun) -> RiskResult:
-        result = forecast(run, self._risk.epochs, self._settings, self._report, mapped=False)
-        if result.interrupted:
-            raise KeyboardInterrupt
-        return result
-
-    def _report(self, _: str, done: int, total: int) -> None:
-        self._progress("Measuring remedies", done, total)
+        return uninterrupted(rough_forecast(run, max(run.inputs.settings.precision, ROUGH_PRECISION)))
 
     def _measured(self, name: str, kind: RemedyKind, summary: str, change: str, run: PreparedRun) -> Remedy:
         after = self._forecast(run)
@@ -76,28 +84,27 @@ class Remedies:
     def _drop_last(self) -> Iterator[Remedy]:
         schedule = self._train.schedule
         if schedule.steps > 1 and schedule.last_batch < schedule.batch_size:
-            run = self._variants.made(settings=evolve(self._asked, drop_last=True))
+            run = variant(self._run, settings=evolve(self._run.inputs.settings, drop_last=True))
             yield self._measured("drop-last", "source", "Drop the short last batch", _DROP_LAST, run)
 
     def _change_crops(self) -> Iterator[Remedy]:
-        crops = (pair for pair in self._train.engine.chain.crops() if pair[1].is_local)
-        step, crop = next(crops, (0, None))
-        if not isinstance(crop, RadiusCrop | HopCrop):
+        local = [(step, crop) for step, crop in self._train.engine.chain.crops() if crop.is_local]
+        if not local:
             return
+        step, crop = local[0]
+        reach = patcher_for(crop).reach
         yield from self._least_change("more-crops", "Take {} crops", step, "k", (2 * crop.draw.k, 4 * crop.draw.k))
-        if isinstance(crop, HopCrop):
-            yield from self._least_change("radius", "Crop {} hops out", step, "hops", (crop.hops + 1, crop.hops + 3))
-            return
-        radii = [float(f"{radius:.2g}") for radius in self._radii(step, crop.radius)]
-        yield from self._least_change("radius", "Crop with a radius of {}", step, "r", radii)
+        if crop.follows_edges:
+            yield from self._least_change("radius", "Crop {} hops out", step, "hops", (reach + 1, reach + 3))
+        else:
+            radii = [float(f"{radius:.2g}") for radius in self._radii(step, reach)]
+            yield from self._least_change("radius", "Crop with a radius of {}", step, "r", radii)
 
     def _radii(self, step: int, radius: float) -> list[float]:
-        """Larger ones, unless the worst of it is SPT 3 breaking on crops that cover their cloud."""
+        """Larger radii to try or, when the main cause is that SPT 3's crops cover their cloud, smaller ones."""
         failure = next(cause.failure for cause in self._risk.causes if cause.split == "train")
-        if not self._loses_links() or (failure.outcome, failure.step) != (
-            "broken",
-            self._train.engine.chain.name_of(step),
-        ):
+        breaks_at_crop = failure.outcome == "broken" and failure.step == self._train.engine.chain.name_of(step)
+        if not (breaks_at_crop and self._loses_links()):
             return [1.5 * radius, 2 * radius]
         worst = next(cloud.path for cloud in self._risk.clouds if cloud.split == "train")
         x0, y0, x1, y1 = self._train.engine.skeletons.summaries[self._train.paths.index(worst)].core
@@ -105,12 +112,12 @@ class Remedies:
         return [0.8 * covering, 0.6 * covering]
 
     def _least_change(self, name: str, summary: str, step: int, key: str, values: Iterable[float]) -> Iterator[Remedy]:
-        """The first value that is enough, or else the best."""
-        config, tried = self._variants.run.inputs.config, []
+        """Try each value for a step's parameter until one is enough, and yield the best."""
+        config, tried = self._run.inputs.config, []
         for value in values:
             try:
                 override = override_for(config, self._traits.rules.generation, step, key, value)
-                run = self._variants.made(config=load_config(config.source, (*config.overrides, override)))
+                run = variant(self._run, config=load_config(config.source, (*config.overrides, override)))
                 tried.append(self._measured(name, "override", summary.format(f"{value:g}"), override, run))
             except AuditError:  # The config has no such key to set, or the larger batch is past a limit.
                 continue
@@ -125,48 +132,46 @@ class Remedies:
     def _keep_links(self) -> Iterator[Remedy]:
         if self._loses_links():
             summary = "Make SPT 3 keep its hierarchy's links"
-            yield self._measured("keep-links", "source", summary, _KEEP_LINKS, self._variants.keeping_links())
+            yield self._measured("keep-links", "source", summary, _KEEP_LINKS, keeping_links(self._run))
 
-    def _fix(self, *flags: str) -> str:
-        return shlex.join(["lidaraudit", "fix", *self._inputs, *flags])
+    def _fix_command(self, *flags: str) -> str:
+        return shlex.join(["lidaraudit", "fix", *self._fix_arguments, *flags])
 
     def _drop_level(self) -> Iterator[Remedy]:
-        known, top = self._variants.run.inputs.config.model_levels, self._traits.top
-        if (used := known or _USUAL_MODEL_LEVELS) < top:
-            levels = f"level {top}" if used + 1 == top else f"levels {used + 1} to {top}"
-            summary = f"Remove {levels}, " + (
-                "which the model does not use" if known else f"if the model ends at level {used}"
-            )
-            start = self._forecast(self._variants.up_to_level(used))
-            choice = choose_pruning(self._variants, start, self._asked, self._report, used)
-            summary += f", and prune {_pruned(choice)}" if choice.removed else ""
-            after = self._forecast(choice.run) if choice.removed else start
-            change = self._fix("--drop-level", str(used + 1))
-            yield Remedy("drop-level", "data", summary, change, after.per_epoch, after.per_run)
+        known, top = self._run.inputs.config.model_levels, self._traits.top
+        if (used := known or _USUAL_MODEL_LEVELS) >= top:
+            return
+        levels = f"level {top}" if used + 1 == top else f"levels {used + 1} to {top}"
+        why = "which the model does not use" if known else f"if the model ends at level {used}"
+        summary, run = f"Remove {levels}, {why}", up_to_level(self._run, used)
+        after = self._forecast(run)
+        pruning = choose_pruning(run, after)
+        if pruning.removed:
+            summary, after = f"{summary}, and prune {_described(pruning)}", self._forecast(pruning.run)
+        change = self._fix_command("--drop-level", str(used + 1))
+        yield Remedy("drop-level", "data", summary, change, after.per_epoch, after.per_run)
 
     def _prune(self) -> Iterator[Remedy]:
-        choice = choose_pruning(self._variants, self._risk, self._asked, self._report)
-        if choice.removed:
-            yield self._measured("prune", "data", f"Prune {_pruned(choice)}", self._fix(), choice.run)
+        pruning = choose_pruning(self._run, self._risk)
+        if pruning.removed:
+            yield self._measured("prune", "data", f"Prune {_described(pruning)}", self._fix_command(), pruning.run)
 
     def _exclude(self) -> Iterator[Remedy]:
-        """Whole tiles, since SPT lists those and not their pieces. Each round takes the worst of what is left."""
-        files = {
-            file.path: split_id(file.id)[0] for files in self._variants.run.inputs.clouds.values() for file in files
-        }
+        """Exclude whole tiles, since SPT lists those and not their pieces. Each round takes the worst that are left."""
+        tile_of = {file.path: split_id(file.id)[0] for files in self._run.inputs.clouds.values() for file in files}
         tiles: list[str] = []
         excluded: set[Path] = set()
         after = self._risk
         for _ in range(_EXCLUSION_ROUNDS):
             if after.verdict == "below" or not after.clouds:
                 break
-            worst = [files[cloud.path] for cloud in after.clouds if cloud.share >= after.clouds[0].share / 2]
-            more = list(dict.fromkeys([*tiles, *worst]))[: max(int(_MOST_EXCLUDED * len(set(files.values()))), 1)]
-            paths = {path for path, tile in files.items() if tile in more}
+            worst = [tile_of[cloud.path] for cloud in after.clouds if cloud.share >= after.clouds[0].share / 2]
+            more = list(dict.fromkeys([*tiles, *worst]))[: max(int(_MOST_EXCLUDED * len(set(tile_of.values()))), 1)]
+            paths = {path for path, tile in tile_of.items() if tile in more}
             if paths == excluded or paths >= set(self._train.paths):
                 break
             try:
-                after = self._forecast(self._variants.made(without=paths))
+                after = self._forecast(variant(self._run, without=paths))
             except AuditError:  # Too few clouds are left to fill a batch.
                 break
             tiles, excluded = more, paths
@@ -179,20 +184,6 @@ class Remedies:
             yield Remedy("exclude", "data", summary, change, after.per_epoch, after.per_run)
 
 
-def forecast_with_remedies(inputs: RunInputs, fix_arguments: Sequence[str] = ()) -> RiskResult:
-    """Forecast a run's risk and, when it may be too high, measure what would lower it."""
-    began, settings, run = time.perf_counter(), inputs.settings, prepare_run(inputs)
-    result = forecast(run, inputs.epochs, settings, inputs.progress, last_batches=run.other_last_batches)
-    if (
-        settings.remedies
-        and result.clouds
-        and result.training_clouds
-        and result.verdict != "below"
-        and not result.interrupted
-    ):
-        try:
-            for remedy in Remedies(Variants(run), result, settings, fix_arguments, inputs.progress):
-                result = replace(result, remedies=(*result.remedies, remedy))
-        except KeyboardInterrupt:
-            result = replace(result, interrupted=True)
-    return replace(result, seconds=time.perf_counter() - began)
+def _described(pruning: Pruning) -> str:
+    nodes, clouds = pruning.superpoints, len(pruning.removed)
+    return f"{nodes:,} isolated superpoint{'s' * (nodes > 1)} from {clouds:,} cloud{'s' * (clouds > 1)}"

@@ -1,4 +1,4 @@
-"""Find the least that one cloud must lose for its crops to stop failing."""
+"""Finds the fewest superpoints that one cloud must lose for its crops to stop failing."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,7 @@ from lidaraudit.repair.prune import ancestors, drop_levels, prune
 from lidaraudit.replay.prepare import PreparedRun, PreparedSplit, skeletons_of
 from lidaraudit.risk.bound import NEGLIGIBLE, calculate_bound
 from lidaraudit.risk.centres import dangerous_centres
-from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.fixed_centres import run_batches
+from lidaraudit.risk.trials import TrialCosts, run_batches
 from lidaraudit.skeleton.archive import ArchiveWriter, SkeletonArchive, open_archive
 from lidaraudit.skeleton.build import Flaw, Skeleton, read_skeleton_keys, skeleton_of
 from lidaraudit.skeleton.cache import key_of
@@ -24,19 +23,19 @@ from lidaraudit.skeleton.engine import Engine
 DIFFUSE = "its failures do not come from a few isolated superpoints"
 
 _ROUNDS = 6  # pruning can leave its neighbours isolated in turn
-_GAIN = 2  # by which the danger must fall for more pruning to be worth it
-_ANCHORS = 4
+_GAIN = 2  # by which the chance of failing must fall for more pruning to be worth it
+_MOST_SPARED = 4  # far superpoints to try keeping, one at a time
 _MAPPING_WORK = 15_000_000
-_TRYING_WORK, _MOST_TRIES = 10_000_000, 8000
+_TRIAL_WORK, _MOST_TRIALS = 10_000_000, 8000
 _NONE = np.zeros(0, np.int64)
 
 
-class UnsavedError(Exception):
+class CannotPruneError(Exception):
     """Pruning does not help this cloud. The message says why."""
 
 
-def packed(skeletons: Mapping[str, Skeleton], base: SkeletonArchive | None = None) -> SkeletonArchive:
-    """Its files are gone by the time it is returned, and it stays mapped."""
+def temporary_archive(skeletons: Mapping[str, Skeleton], base: SkeletonArchive | None = None) -> SkeletonArchive:
+    """An archive of `base` with these skeletons put in. Its files are already deleted, and it stays mapped."""
     try:
         with tempfile.TemporaryDirectory(prefix="lidaraudit-", ignore_cleanup_errors=True) as folder:
             writer = ArchiveWriter(Path(folder))
@@ -54,52 +53,58 @@ def packed(skeletons: Mapping[str, Skeleton], base: SkeletonArchive | None = Non
 
 
 class PruningSearch:
-    """A choice is an array of level-1 nodes to remove. `loss` is the most share of the voxels that it may take."""
+    """Prunes the centres whose crop fails alone with at least `least_chance`, and up to `most_loss` of the voxels.
 
-    def __init__(self, run: PreparedRun, path: Path, effort: float, loss: float) -> None:
-        self._train, self._path, self._effort, self._loss = run.by_split["train"], path, effort, loss
+    A *choice* is an array of level-1 nodes to remove. Each is measured by trials on the cloud as it would then be.
+    """
+
+    def __init__(self, run: PreparedRun, path: Path, least_chance: float, most_loss: float) -> None:
+        self._train, self._path, self._effort = run.by_split["train"], path, run.inputs.settings.effort
+        self._least_chance, self._most_loss = least_chance, most_loss
         self._source, self._needs = run.inputs.cache.sources[path], run.inputs.cache.needs
         try:
             self._cloud = drop_levels(read_skeleton_keys(self._source, self._needs), self._train.engine.skeletons.top)
         except UnreadableError as error:
-            raise UnsavedError(f"it could not be read again: {error}") from error
+            raise CannotPruneError(f"it could not be read again: {error}") from error
         voxels = self._cloud.children(1)
         self._sizes = voxels.sizes if voxels else np.ones(self._cloud.counts[1], np.int64)
         self._obstacle = DIFFUSE
         self._known: dict[tuple[bytes, int], np.ndarray] = {}
 
-    def best(self, danger: float) -> tuple[np.ndarray, Skeleton]:
-        """Prune the centres whose crop fails alone with at least that chance."""
+    def best(self) -> tuple[np.ndarray, Skeleton]:
+        """The choice, and the pruned cloud's skeleton. Raises `CannotPruneError` when no choice helps."""
         if not self._train.engine.chain.traits.rules.loses_links:
-            removed = self._without_danger(danger, copies=1)
+            removed = self._prune_in_rounds(copies=1)
         else:
             # With other clouds in its batch, a crop that covers its own does no harm.
-            removed = self._without_danger(danger, copies=2)
+            removed = self._prune_in_rounds(copies=2)
             if self._train.schedule.last_batch == 1:
-                removed = self._safest_alone(removed, danger)
+                removed = self._safest_alone(removed)
         if not len(removed):
-            raise UnsavedError(self._obstacle)
+            raise CannotPruneError(self._obstacle)
         return removed, self._skeleton(prune(self._cloud, removed))
 
-    def _without_danger(self, danger: float, copies: int) -> np.ndarray:
+    def _prune_in_rounds(self, copies: int) -> np.ndarray:
+        """Prune and measure again, until no dangerous centre is left. Gives the last choice that was a clear gain."""
         removed, best, lowest = _NONE, _NONE, np.inf
         for _ in range(_ROUNDS):
             chances = self._chances(removed, copies)
             if chances.mean() * _GAIN <= lowest:
                 best, lowest = removed, chances.mean()
-            if not (chances >= danger).any():
+            dangerous = chances >= self._least_chance
+            if not dangerous.any():
                 break
-            removed = np.union1d(removed, np.delete(np.arange(len(self._sizes)), removed)[chances >= danger])
-            if (share := self._sizes[removed].sum() / self._sizes.sum()) > self._loss:
+            removed = np.union1d(removed, np.delete(np.arange(len(self._sizes)), removed)[dangerous])
+            if (share := self._sizes[removed].sum() / self._sizes.sum()) > self._most_loss:
                 self._obstacle = f"its dangerous superpoints hold {share:.0%} of its points, and the most to prune is "
-                self._obstacle += f"{self._loss:.0%}"
+                self._obstacle += f"{self._most_loss:.0%}"
                 break
         return best
 
-    def _safest_alone(self, removed: np.ndarray, danger: float) -> np.ndarray:
+    def _safest_alone(self, removed: np.ndarray) -> np.ndarray:
         """SPT 3 breaks when a cloud is alone in its batch and a crop covers it, which pruning can bring about."""
         tried = []
-        for choice in self._alternatives(removed, danger):
+        for choice in self._alternatives(removed):
             tried.append((self._failures_alone(choice), choice))
             if not tried[-1][0]:
                 return choice
@@ -107,18 +112,19 @@ class PruningSearch:
         failures, choice = min(tried, key=lambda pair: pair[0])
         if failures * _GAIN <= untouched:
             return choice
-        if untouched and not (self._chances(removed, 2) >= danger).any():
+        if untouched and not (self._chances(removed, 2) >= self._least_chance).any():
             self._obstacle = "a crop can cover so much of it that SPT 3 breaks when it is alone in the last batch"
         return _NONE
 
-    def _alternatives(self, removed: np.ndarray, danger: float) -> Iterator[np.ndarray]:
+    def _alternatives(self, removed: np.ndarray) -> Iterator[np.ndarray]:
+        """Choices that may be safer for a cloud alone in its batch, in the order to try them."""
         yield removed
         # One far superpoint keeps a crop from covering the cloud, and no batch can have two crops on it.
         pos = self._cloud.pos(1)[:, :2].astype(np.float64)
         distance = np.linalg.norm(pos[removed] - np.delete(pos, removed, axis=0).mean(axis=0), axis=1)
-        for anchor in np.argsort(-distance, kind="stable")[:_ANCHORS]:
-            yield np.delete(removed, anchor)
-        yield self._without_danger(danger, copies=1)
+        for spared in np.argsort(-distance, kind="stable")[:_MOST_SPARED]:
+            yield np.delete(removed, spared)
+        yield self._prune_in_rounds(copies=1)
 
     def _chances(self, removed: np.ndarray, copies: int) -> np.ndarray:
         if (key := (removed.tobytes(), copies)) not in self._known:
@@ -136,19 +142,23 @@ class PruningSearch:
         return chances[ancestors(cloud, level)]
 
     def _failures_alone(self, removed: np.ndarray) -> float:
+        """The share of batches that fail when they hold only this cloud, after that choice."""
         prepared = self._alone(prune(self._cloud, removed))
-        tries = int(np.clip(_TRYING_WORK * self._effort / Costs(prepared).typical(1), 100, _MOST_TRIES))
+        trials = int(np.clip(_TRIAL_WORK * self._effort / TrialCosts(prepared).typical_plain(1), 100, _MOST_TRIALS))
         random = np.random.default_rng(prepared.schedule.seed)
-        return len(run_batches(prepared.engine, random, np.zeros((tries, 1), np.int64), None)) / tries
+        return len(run_batches(prepared.engine, random, np.zeros((trials, 1), np.int64))) / trials
 
     def _alone(self, cloud: Cloud) -> PreparedSplit:
+        """The training split, with this as its only cloud."""
         engine, sources = self._train.engine, (self._source,)
-        skeletons = skeletons_of(sources, packed({key_of(self._path): self._skeleton(cloud)}), engine.skeletons.device)
+        skeletons = skeletons_of(
+            sources, temporary_archive({key_of(self._path): self._skeleton(cloud)}), engine.skeletons.device
+        )
         schedule = replace(self._train.schedule, sizes=(1,), processes=1, batching="sequential", drop_last=False)
         return PreparedSplit(sources, schedule, Engine(engine.chain, skeletons, engine.budget))
 
     def _skeleton(self, cloud: Cloud) -> Skeleton:
         skeleton = skeleton_of(cloud, self._needs)
         if isinstance(skeleton, Flaw):
-            raise UnsavedError(f"it changed while it was being read. {skeleton.message}")
+            raise CannotPruneError(f"it changed while it was being read. {skeleton.message}")
         return skeleton

@@ -1,8 +1,8 @@
-"""The chance that one epoch of one split crashes, and where to spend trials on it."""
+"""Estimates the chance that one epoch of one split crashes, and decides where to spend the trials."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,229 +14,247 @@ from lidaraudit.replay.prepare import PreparedSplit
 from lidaraudit.results.replay import Failure
 from lidaraudit.results.risk import Chance, RiskVerdict
 from lidaraudit.risk.bound import CalculatedBound, calculate_bound
-from lidaraudit.risk.costs import Costs
-from lidaraudit.risk.fixed_centres import run_batches
-from lidaraudit.risk.samples import UNSEEN, StratumSample, interval
-from lidaraudit.risk.strata import Stratum, WeightedFailure
+from lidaraudit.risk.strata import TAIL, UNSEEN, Stratum, StratumSample, WeightedFailure, rate_of
+from lidaraudit.risk.trials import TrialCosts, run_batches
 from lidaraudit.settings.options import Settings
 from lidaraudit.spt.config.training import STAGES
 
-# The most work, in nodes cropped: on looking for a first crash, on measuring one, and on deciding against the limit.
+# The most work at an effort of 1: on looking for a first crash, on measuring the rate, and on reaching a verdict.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
-_BOUNDING = 100_000_000  # the part of the last that may go into lowering the bound, in place of tries
-_LEAST_ROUND = 100_000  # less work than this would cost as much
-_FIRST_TRIES = 16
+_BOUNDING = 100_000_000  # the part of the last that may go into tightening the bound, in place of trials
+_LEAST_ROUND = 100_000  # less work than this would take as long
+_FIRST_TRIALS = 16
 _FEWEST_EPOCHS = 64
-_RAREST = 1e-8  # crashes per epoch that are still looked for
-_PILOT_ERROR = 0.25
+_RAREST = 1e-8  # the lowest rate that is still looked for
+_PILOT_ERROR = 0.25  # relative standard errors, as `Settings.precision` is
 _ACCEPTABLE_ERROR = 0.1  # enough for a risk that is below the limit either way
 _BOUND_ROOM = 10  # the bound is pushed this far below the limit, to leave room for the other splits
-_OFTEN = 0.03  # crashes per epoch at which two in one epoch begin to matter
-_PILOT, _AFRESH, _WHOLE_EPOCHS, _OTHER_LAST_BATCH, _CLOSER = range(5)  # what a seed is for
+_COMMON = 0.03  # the rate at which two crashes in one epoch begin to matter
+_PILOT, _FRESH, _WHOLE_EPOCHS, _OTHER_LAST_BATCH, _SECOND_PILOT = range(5)  # what a seed is for
 
 
 @dataclass
 class SplitEstimate:
-    """Filled in as the work goes on, so that it is valid whenever Ctrl-C comes."""
+    """What is known of one split's crashes. `Estimator` fills it in, so that it is valid whenever Ctrl-C comes."""
 
     prepared: PreparedSplit
-    survey: CalculatedBound | None = None
+    calculated: CalculatedBound | None = None
     samples: list[StratumSample] = field(default_factory=list)
-    trials: int = 0
+    batches_run: int = 0
     certain: list[WeightedFailure] | None = None
     """The failures of every epoch, when nothing is left to chance."""
-    whole_epochs: tuple[int, int] = (0, 0)
-    """Those replayed plainly that crashed, and all of them."""
+    epochs_replayed: int = 0
+    epochs_crashed: int = 0
 
     def rate(self, *, silent: bool = False) -> Chance:
-        """Failed batches per epoch."""
+        """The expected crashes per epoch, or else the expected silent failures."""
         if self.certain is not None:
-            return Chance(*[float(sum(hit.failure.silent == silent for hit in self.certain))] * 3)
+            count = float(sum(each.failure.silent == silent for each in self.certain))
+            return Chance(count, count, count)
         if not self.samples:
             return Chance(high=self.prepared.schedule.per_epoch)
-        return interval([sample.moments(silent=silent) for sample in self.samples])
+        return rate_of(self.samples, silent=silent)
 
     def per_epoch(self) -> Chance:
-        """Of at least one crash."""
+        """The chance of at least one crash in an epoch.
+
+        The estimate and the lower end take the batches as independent. The upper end is that of the rate itself, which
+        would be reached if no two crashes ever shared an epoch.
+        """
         rate, batches = self.rate(), self.prepared.schedule.per_epoch
         if self.certain is not None:
             return Chance(*[min(rate.estimate, 1.0)] * 3)
-        # The rate itself is the upper limit: it would be reached if no two crashes shared an epoch.
-        spread = Chance(rate.estimate / batches, rate.low / batches).repeated(batches)
-        chance = replace(spread, high=min(rate.high, 1.0))
-        crashed, epochs = self.whole_epochs
-        if not crashed:
+        independent = Chance(rate.estimate / batches, rate.low / batches).repeated(batches)
+        chance = replace(independent, high=min(rate.high, 1.0))
+        if not self.epochs_crashed:
             return chance
-        high = float(betaincinv(crashed + 1, epochs - crashed, 0.975)) if crashed < epochs else 1.0
-        counted = Chance(crashed / epochs, float(betaincinv(crashed, epochs - crashed + 1, 0.025)), high)
+        counted = _clopper_pearson(self.epochs_crashed, self.epochs_replayed)
         return min(chance, counted, key=lambda each: each.high - each.low)
 
-    def crashes(self) -> Iterator[tuple[WeightedFailure, float]]:
-        """Each with the crashes per epoch that it stands for."""
-        weighted = [(hit, hit.weight / sample.tries) for sample in self.samples for hit in sample.hits]
-        return (pair for pair in [*weighted, *((hit, 1.0) for hit in self.certain or ())] if not pair[0].failure.silent)
-
     def blame(self) -> tuple[dict[int, float], dict[Failure, float]]:
-        """Crashes per epoch, by cloud and by cause."""
+        """The rate by cloud and by cause. Each crash is shared evenly among its crops."""
+        rates = [(each, each.weight / sample.trials) for sample in self.samples for each in sample.failures]
+        rates += [(each, 1.0) for each in self.certain or ()]
         clouds: dict[int, float] = defaultdict(float)
         causes: dict[Failure, float] = defaultdict(float)
-        for hit, weight in self.crashes():
-            causes[hit.failure] += weight
-            for cloud in hit.clouds:
-                clouds[cloud] += weight / len(hit.clouds)
+        for failed, rate in rates:
+            if not failed.failure.silent:
+                causes[failed.failure] += rate
+                for cloud in failed.clouds:
+                    clouds[cloud] += rate / len(failed.clouds)
         return clouds, causes
 
 
 class Estimator:
+    """Spends work on one split, until its rate is known well enough to compare with `limit`, a chance per epoch."""
+
     def __init__(self, estimate: SplitEstimate, limit: float, settings: Settings, progress: Progress) -> None:
-        """`limit` is the chance per epoch to decide against."""
-        self.estimate, self.limit, self.settings, self.progress = estimate, limit, settings, progress
-        self.prepared, self.work = estimate.prepared, 0
-        schedule = self.prepared.schedule
-        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self.prepared.split)
-        if schedule.only_last:  # so that these tries share no numbers with those of the run as counted
+        self._estimate, self._prepared, self._limit, self._progress = estimate, estimate.prepared, limit, progress
+        self._effort, self._precision = settings.effort, settings.precision
+        self._costs, self._work = TrialCosts(self._prepared), 0
+        schedule = self._prepared.schedule
+        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self._prepared.split)
+        if schedule.only_last:  # so that these trials share no random numbers with those of the run as counted
             self._seed += _OTHER_LAST_BATCH, schedule.batch_size
-        self._costs = Costs(self.prepared)
 
     def run(self) -> None:
-        estimate = self.estimate
-        if self._settled_without_chance():
+        """The calculated bound, the pilot, the fresh sample, and then more trials while the verdict is undecided."""
+        estimate = self._estimate
+        if self._settle_without_chance():
             return
-        estimate.survey = calculate_bound(self.prepared, self.limit / _BOUND_ROOM, self.settings.effort, self.progress)
+        calculated = calculate_bound(self._prepared, self._limit / _BOUND_ROOM, self._effort, self._progress)
         try:
-            self._pilot(estimate.survey, [], self._pilot_budget)
-        except AuditError:  # A whole batch does not fit the memory, which calculation may have made needless.
+            self._run_pilot(calculated, [], self._pilot_budget)
+        except AuditError:  # A whole batch does not fit the memory, but the bound may have made trials needless.
             if self._verdict() != "below":
                 raise
             return
-        self._measure_afresh()
-        if estimate.rate().estimate > _OFTEN and self.prepared.schedule.per_epoch > 1:
+        self._run_fresh_sample()
+        if estimate.rate().estimate > _COMMON and self._prepared.schedule.per_epoch > 1:
             self._replay_whole_epochs()
-        self._grow(lambda: _DECIDING if self._verdict() == "undecided" and not estimate.whole_epochs[1] else 0)
+        if not estimate.epochs_replayed:
+            self._add_trials(self._deciding_budget)
 
-    def decide(self, beside: list[StratumSample], earlier: CalculatedBound | None) -> None:
-        """As `run`, but it stops once the risk is below the limit.
+    def run_until_below(self, others: list[StratumSample], earlier: CalculatedBound | None) -> None:
+        """As `run`, but it stops once the risk is below the limit, and its bound goes on from an `earlier` one.
 
-        `beside` are samples of the epoch's other batches. They count too, and may get more tries.
+        `others` are samples of the epoch's other batches. They count too, and may get more trials.
         """
-        estimate = self.estimate
-        if self._settled_without_chance():
+        if self._settle_without_chance():
             return
-        room = self.limit - (interval([sample.moments() for sample in beside]).high if beside else 0)
-        needed = max(room / 2, self.limit / _BOUND_ROOM)
-        estimate.survey = calculate_bound(self.prepared, needed, self.settings.effort, self.progress, earlier)
-        self._pilot(estimate.survey, beside, lambda: 0 if self._verdict() == "below" else self._pilot_budget())
+        room = self._limit - (rate_of(others).high if others else 0)
+        needed = max(room / 2, self._limit / _BOUND_ROOM)
+        calculated = calculate_bound(self._prepared, needed, self._effort, self._progress, earlier)
+        self._run_pilot(calculated, others, lambda: 0 if self._verdict() == "below" else self._pilot_budget())
         if self._verdict() != "below":
-            self._measure_afresh()
-            self._grow(lambda: _DECIDING if self._verdict() == "undecided" else 0)
+            self._run_fresh_sample()
+            self._add_trials(self._deciding_budget)
 
-    def _pilot(self, found: CalculatedBound, beside: list[StratumSample], budget: Callable[[], int]) -> None:
-        """Try the strata. When a first look finds no crash and decides nothing, lower their bound and start again."""
-        estimate = self.estimate
-        estimate.samples = [*beside, *self._new_samples(found.strata, _PILOT)]
-        if found.cut_short:
-            self._grow(lambda: min(budget(), _LOOKING))
-            if self._verdict() == "undecided" and not estimate.rate().seen and (closer := self._closer(found)):
-                estimate.survey, estimate.samples = closer, [*beside, *self._new_samples(closer.strata, _CLOSER)]
-        self._grow(budget)
-
-    def _closer(self, found: CalculatedBound) -> CalculatedBound | None:
-        """Go on with a survey for as long as it has had less work than the tries would then need to decide."""
-        closer, spent, effort = found, found.work, self.settings.effort
-        most, each = int(_BOUNDING * effort), UNSEEN * self._costs.typical_steered()
-        while closer.cut_short and spent < most and spent * self.limit < closer.bound * each:
-            work = min(spent // 2 + 1, most - spent)
-            closer = calculate_bound(self.prepared, self.limit / _BOUND_ROOM, effort, self.progress, closer, work)
-            spent += closer.work
-        self.work += spent - found.work
-        return None if closer is found else closer
-
-    def _new_samples(self, strata: Iterable[Stratum], purpose: int) -> list[StratumSample]:
-        return [StratumSample(stratum, (*self._seed, purpose, number)) for number, stratum in enumerate(strata)]
-
-    def _settled_without_chance(self) -> bool:
-        """Whether the chain draws nothing, and the order of the clouds does not matter either."""
-        engine, schedule = self.prepared.engine, self.prepared.schedule
+    def _settle_without_chance(self) -> bool:
+        """When the chain draws nothing and the order of the clouds does not matter, one pass gives the exact answer."""
+        engine, schedule = self._prepared.engine, self._prepared.schedule
         if any(action.is_random for _, action in engine.chain.without_late_edge_work().actions()):
             return False
         in_order = schedule.batching == "sequential"
         clouds = schedule.specs(0, 1).clouds.numpy() if in_order else np.arange(len(schedule.sizes))[:, None]
-        failures = run_batches(engine, np.random.default_rng(self._seed), clouds, None)
+        failures = run_batches(engine, np.random.default_rng(self._seed), clouds)
         if failures and not in_order:  # clouds that each pass alone pass together, but others may save one that fails
             return False
-        self.estimate.certain = [WeightedFailure.of(each, 1, clouds) for each in failures]
+        self._estimate.certain = [WeightedFailure.of(each, 1, clouds) for each in failures]
         return True
 
-    def _verdict(self) -> RiskVerdict:
-        return self.estimate.per_epoch().against(self.limit)
+    def _run_pilot(self, calculated: CalculatedBound, others: list[StratumSample], budget: Callable[[], int]) -> None:
+        """Sample the bound's strata. If the first trials find no crash and decide nothing, tighten it and restart."""
+        estimate = self._estimate
+        estimate.calculated, estimate.samples = calculated, [*others, *self._new_samples(calculated.strata, _PILOT)]
+        if calculated.cut_short:
+            self._add_trials(lambda: min(budget(), _LOOKING))
+            if self._verdict() == "undecided" and not estimate.rate().seen and (tighter := self._tighten(calculated)):
+                estimate.calculated = tighter
+                estimate.samples = [*others, *self._new_samples(tighter.strata, _SECOND_PILOT)]
+        self._add_trials(budget)
 
-    def _growth_for(self, error: float) -> float:
-        """By how much to multiply the tries. Noise falls with their root, and the room for unseen crashes faster."""
-        rate = self.estimate.rate()
-        if not rate.seen:
-            return math.inf
-        noise, room = rate.estimate - rate.low, 2 * error * rate.estimate
-        return max((noise / room) ** 2, (rate.high - rate.estimate - noise) / room)
+    def _tighten(self, first: CalculatedBound) -> CalculatedBound | None:
+        """Go on with a bound while it has had less work than trials would then need to decide. None if it had more."""
+        tighter, spent, most = first, first.work, int(_BOUNDING * self._effort)
+        needed = self._limit / _BOUND_ROOM
+        # It takes `UNSEEN * bound / limit` trials without a crash to bring the interval's upper end down to the limit.
+        trial_work = UNSEEN * self._costs.typical_conditioned()
+        while tighter.cut_short and spent < most and spent * self._limit < tighter.bound * trial_work:
+            work = min(spent // 2 + 1, most - spent)
+            tighter = calculate_bound(self._prepared, needed, self._effort, self._progress, tighter, work)
+            spent += tighter.work
+        self._work += spent - first.work
+        return None if tighter is first else tighter
 
-    def _pilot_budget(self) -> int:
-        rate = self.estimate.rate()
-        if self._growth_for(max(_PILOT_ERROR, self.settings.precision)) <= 1 or rate.high <= min(_RAREST, self.limit):
-            return 0
-        return _DECIDING if self._verdict() == "undecided" else _MEASURING if rate.seen else _LOOKING
+    def _run_fresh_sample(self) -> None:
+        """Replace the pilot, which is biased since its results decided when it stopped, with a sample of fixed size.
 
-    def _grow(self, budget: Callable[[], int]) -> None:
-        """Add tries where they remove the most doubt for their cost, until `budget()` is spent."""
-
-        def each(sample: StratumSample) -> float:
-            return (
-                sample.work / sample.tries if sample.tries else self._costs.typical(sample.stratum.distribution.width)
-            )
-
-        def gain(sample: StratumSample) -> float:
-            return sample.moments().doubt / (each(sample) * max(sample.tries, _FIRST_TRIES))
-
-        while (left := (most := int(budget() * self.settings.effort)) - self.work) > 0:
-            sample = max(self.estimate.samples, key=gain)
-            work = min(max(sample.work, _LEAST_ROUND), left)
-            self._extend(sample, max(int(work / each(sample)), _FIRST_TRIES), most)
-
-    def _extend(self, sample: StratumSample, tries: int, most: int) -> None:
-        end = sample.tries + tries
-        while sample.tries < end:
-            spent, batches = sample.work, sample.batches
-            sample.extend(self.prepared.engine, self._costs, end - sample.tries)
-            self.work += sample.work - spent
-            self.estimate.trials += sample.batches - batches
-            self.progress("Trying batches", min(self.work, most), most)
-
-    def _measure_afresh(self) -> None:
-        """The pilot stopped when it liked what it saw, which biases it. A run whose size is fixed first does not."""
-        pilot, most = self.estimate.samples, _MEASURING * self.settings.effort
-        if not self.estimate.rate().seen or (affordable := most / (work := sum(each.work for each in pilot))) < 1:
+        The strata keep the shares of the trials that the pilot gave them.
+        """
+        pilot = self._estimate.samples
+        work, most = sum(each.work for each in pilot), _MEASURING * self._effort
+        if not self._estimate.rate().seen or work > most:
             return
-        error = max(self.settings.precision, _ACCEPTABLE_ERROR if self._verdict() == "below" else 0)
-        scale = min(max(self._growth_for(error), 1), affordable)
-        fresh = self._new_samples((old.stratum for old in pilot), _AFRESH)
-        end = int(self.work + work * scale)
+        error = max(self._precision, _ACCEPTABLE_ERROR if self._verdict() == "below" else 0)
+        scale = min(max(self._growth_for(error), 1), most / work)
+        fresh = self._new_samples((old.stratum for old in pilot), _FRESH)
+        end = int(self._work + work * scale)
         for old, new in zip(pilot, fresh, strict=True):
-            self._extend(new, math.ceil(old.tries * scale), end)
-        self.estimate.samples = fresh
+            self._extend(new, math.ceil(old.trials * scale), end)
+        self._estimate.samples = fresh
 
     def _replay_whole_epochs(self) -> None:
-        """Crashes are common, so count the epochs that have one."""
-        schedule = replace(
-            self.prepared.schedule, seed=int(np.random.default_rng((*self._seed, _WHOLE_EPOCHS)).integers(2**62))
-        )
-        chance = min(self.estimate.per_epoch().estimate, 0.9)
-        wanted = max((1 - chance) / (chance * self.settings.precision**2), _FEWEST_EPOCHS)
-        cost = schedule.per_epoch * self._costs.typical(min(schedule.batch_size, schedule.dealt))
-        rate = self.estimate.rate()
-        epochs, crashed = int(min(wanted, _MEASURING * self.settings.effort / cost)), 0
-        if epochs * self.estimate.per_epoch().high * min(rate.estimate, 1) ** 2 < 1:  # too few to improve on the rate
-            return
-        for first, trials in schedule.blocks(epochs):
-            failures = self.prepared.engine.failures(trials)
+        """Count the epochs that crash. When crashes are common, their rate says too little about that share."""
+        estimate, seed = self._estimate, int(np.random.default_rng((*self._seed, _WHOLE_EPOCHS)).integers(2**62))
+        schedule = replace(self._prepared.schedule, seed=seed)
+        chance = min(estimate.per_epoch().estimate, 0.9)
+        wanted = max((1 - chance) / (chance * self._precision**2), _FEWEST_EPOCHS)
+        cost = schedule.per_epoch * self._costs.typical_plain(min(schedule.batch_size, schedule.dealt))
+        epochs, crashed = int(min(wanted, _MEASURING * self._effort / cost)), 0
+        if epochs * estimate.per_epoch().high * min(estimate.rate().estimate, 1) ** 2 < 1:
+            return  # too few to improve on the rate
+        for first, specs in schedule.blocks(epochs):
+            failures = self._prepared.engine.failures(specs)
             crashed += len({each.spec // schedule.per_epoch for each in failures if not each.failure.silent})
-            self.estimate.trials += len(trials)
-            self.estimate.whole_epochs = crashed, (first + len(trials)) // schedule.per_epoch
-            self.progress("Replaying whole epochs", self.estimate.whole_epochs[1], epochs)
+            done = (first + len(specs)) // schedule.per_epoch
+            estimate.batches_run += len(specs)
+            estimate.epochs_crashed, estimate.epochs_replayed = crashed, done
+            self._progress("Replaying whole epochs", done, epochs)
+
+    def _verdict(self) -> RiskVerdict:
+        return self._estimate.per_epoch().against(self._limit)
+
+    def _pilot_budget(self) -> int:
+        """0 once the rate is roughly known, or is known to be negligible."""
+        rate = self._estimate.rate()
+        if self._growth_for(max(_PILOT_ERROR, self._precision)) <= 1 or rate.high <= min(_RAREST, self._limit):
+            return 0
+        return self._deciding_budget() or (_MEASURING if rate.seen else _LOOKING)
+
+    def _deciding_budget(self) -> int:
+        return _DECIDING if self._verdict() == "undecided" else 0
+
+    def _growth_for(self, error: float) -> float:
+        """By how much to multiply the trials, to reach that relative standard error.
+
+        Noise falls with the root of their number. The interval's allowance for unseen crashes falls in proportion.
+        """
+        rate = self._estimate.rate()
+        if not rate.seen:
+            return math.inf
+        noise, allowed = rate.estimate - rate.low, 2 * error * rate.estimate
+        return max((noise / allowed) ** 2, (rate.high - rate.estimate - noise) / allowed)
+
+    def _new_samples(self, strata: Iterable[Stratum], purpose: int) -> list[StratumSample]:
+        return [StratumSample(stratum, (*self._seed, purpose, number)) for number, stratum in enumerate(strata)]
+
+    def _add_trials(self, budget: Callable[[], int]) -> None:
+        """In rounds, double the sample that narrows the interval most for its cost, until `budget()` is spent."""
+
+        def cost(sample: StratumSample) -> float:
+            if sample.trials:
+                return sample.work / sample.trials
+            return self._costs.typical_plain(sample.stratum.distribution.width)
+
+        def gain(sample: StratumSample) -> float:
+            return sample.moments().uncertainty / (cost(sample) * max(sample.trials, _FIRST_TRIALS))
+
+        while (most := int(budget() * self._effort)) > self._work:
+            sample = max(self._estimate.samples, key=gain)
+            work = min(max(sample.work, _LEAST_ROUND), most - self._work)
+            self._extend(sample, max(int(work / cost(sample)), _FIRST_TRIALS), most)
+
+    def _extend(self, sample: StratumSample, trials: int, most_work: int) -> None:
+        end = sample.trials + trials
+        while sample.trials < end:
+            result = sample.extend(self._prepared.engine, self._costs, end - sample.trials)
+            self._work += result.work
+            self._estimate.batches_run += result.batches
+            self._progress("Trying batches", min(self._work, most_work), most_work)
+
+
+def _clopper_pearson(count: int, total: int) -> Chance:
+    """The exact 95% interval for a binomial share, when `count` is at least 1."""
+    high = float(betaincinv(count + 1, total - count, 1 - TAIL)) if count < total else 1.0
+    return Chance(count / total, float(betaincinv(count, total - count + 1, TAIL)), high)

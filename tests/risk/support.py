@@ -2,13 +2,16 @@
 
 import itertools
 import math
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+from attrs import evolve
 
 from lidaraudit.formats.cloud import Children, Cloud, Layout
 from lidaraudit.formats.hdf5 import write_cloud
+from lidaraudit.progress import quiet
 from lidaraudit.replay.inputs import open_run
 from lidaraudit.replay.prepare import prepare_run
 from lidaraudit.risk.forecast import forecast
@@ -72,19 +75,20 @@ def no_pair_left(nodes, pairs, kept):
     return float(Fraction(sum(terms), math.comb(nodes, kept)))
 
 
-def stages_of(paths, chain, batch_size=1, trainer=None, **options):
-    config, chosen = load_config(write_config(chain, batch_size, trainer)), Settings(**options)
-    with open_run(discover(paths, config=config), config, chosen) as inputs:
+def prepared_run(paths, chain, batch_size=1, trainer=None, **options):
+    config, settings = load_config(write_config(chain, batch_size, trainer)), Settings(**options)
+    with open_run(discover(paths, config=config), config, settings) as inputs:
         return prepare_run(inputs)
 
 
-def forecast_of(stages, epochs=800, **options):
-    return forecast(stages, epochs, Settings(**options), mapped=False)
+def forecast_of(run, epochs=800, last_batches=(), progress=quiet, **options):
+    inputs = replace(run.inputs, settings=evolve(run.inputs.settings, epochs=epochs, **options), progress=progress)
+    return forecast(replace(run, inputs=inputs), map_centres=False, last_batches=last_batches)
 
 
-def plainly(stages, epochs):
+def plainly(run, epochs):
     """The share of epochs that crash, and the silent batches per epoch."""
-    prepared = stages.by_split["train"]
+    prepared = run.by_split["train"]
     failures = prepared.engine.failures(prepared.schedule.specs(0, epochs))
     crashed = {each.spec // prepared.schedule.per_epoch for each in failures if not each.failure.silent}
     return len(crashed) / epochs, sum(each.failure.silent for each in failures) / epochs

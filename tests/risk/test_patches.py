@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from lidaraudit.risk.patches import coverable, patcher_for
+from lidaraudit.risk.patches import patcher_for
 from lidaraudit.skeleton.batches import BatchSpecs, Centres
 from lidaraudit.skeleton.ragged import Workspace
 from lidaraudit.skeleton.shortcut import ChainShape
 from tests.replay.support import FEATURES, clouds, step
-from tests.risk.support import constructed, stages_of
+from tests.risk.support import constructed, prepared_run
 
 
 def prepared(path, crop):
-    engine = stages_of([path], [crop, FEATURES]).by_split["train"].engine
+    engine = prepared_run([path], [crop, FEATURES]).by_split["train"].engine
     return engine, replace(ChainShape.of(engine.chain).crop, disjoint=True)
 
 
@@ -49,14 +49,14 @@ def every_crop(engine, crop, level):
         step("SampleRadiusSubgraphs", r=30, i_level=2),
     ],
 )
-@pytest.mark.parametrize(("count", "width"), [(1, 6.0), (3, 8.0), (4, 100.0)])
-def test_a_patch_is_in_every_crop_of_its_cell(crop, count, width):
+@pytest.mark.parametrize(("count", "size"), [(1, 6.0), (3, 8.0), (4, 100.0)])
+def test_a_patch_is_in_every_crop_of_its_cell(crop, count, size):
     engine, crop = prepared(*clouds("spt3", "town_a"), crop)
     crops = every_crop(engine, crop, crop.draw.level)
     first = np.arange(0, len(crops) - count, count)
     batches, centres = centred(engine, crop.draw.level, first)
     ones = torch.ones_like(centres.node)
-    found = patcher_for(crop).patches(batches, centres, ones * count, ones.double() * width, ones < 0)
+    found = patcher_for(crop).patches(batches, centres, ones * count, ones.double() * size, ones < 0)
     patches, shared = members(found.inside, crop.draw.level), crops[first[:, None] + np.arange(count)].all(1)
     telling = patches.sum(1) > 1  # a lone node has no edge
     assert telling.sum() > 10
@@ -74,4 +74,4 @@ def test_a_row_of_nodes_is_coverable_only_when_the_crops_can_span_it(crop, crops
     row = constructed("a.h5", 3, [(10 * n, 0) for n in range(nodes)], [(n, n + 1) for n in range(nodes - 1)])
     engine, crop = prepared(row, crop)
     covered = any(np.any(each, 0).all() for each in itertools.combinations(every_crop(engine, crop, 2), crops))
-    assert coverable(engine, crop, crops)[0] == covered != too_long
+    assert patcher_for(crop).coverable(engine, crops)[0] == covered != too_long
