@@ -8,7 +8,8 @@ number of crashes in an epoch. Running one random batch through the replay's eng
 1. **The calculated bound** is an upper bound on the failures per epoch, proved with no trial. Each possible centre gets
    a *crop bound*, on the chance that its crop loses all the edges of a level. A batch loses them only if all its crops
    do, so its bound is their product, times a constant. The mean over centres and clouds gives the bound on an epoch.
-   For healthy clouds, that alone is far below the limit. Some chains allow no bound.
+   For SPT 3, it also counts the crops that lose a link, by being too small or by covering their whole cloud. For
+   healthy clouds, the bound alone is far below the limit. Some chains allow no bound.
 2. **Strata.** The possible batches are divided into groups that do not overlap: full batches, short last batches, and
    those in which a crop may cover its whole cloud. Each *stratum* has its own bound and trials. Their rates add.
 3. **Plain trials or importance sampling.** A stratum with no useful bound gets *plain* trials, drawn as in training.
