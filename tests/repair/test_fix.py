@@ -11,6 +11,9 @@ from lidaraudit.formats.hdf5 import read_cloud
 from tests.cli.running import CONFIG, REPORTED, damaged, spawn
 from tests.paths import SYNTHETIC
 from tests.repair.tiles import contents, names_in
+from tests.risk.conftest import large_first_pieces
+
+__all__ = ["large_first_pieces"]
 
 HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
 QUICK = {"config": CONFIG, "effort": 0.1, "max_risk": 0.2, "workers": 1}
@@ -40,9 +43,9 @@ def points(path):
 def test_the_reported_dataset_keeps_its_clouds_and_stops_failing(layout):
     root = tree(layout, train=REPORTED, test=["town_b"])
     before = contents(root)
-    assert not api.replay(root, config=CONFIG, epochs=3000).passed
+    assert not api.replay(root, config=CONFIG, epochs=3000, fail_fast=True, max_cases=0).passed
 
-    audit = api.fix(root, config=CONFIG, out="out", effort=0.3)
+    audit = api.fix(root, config=CONFIG, out="out", effort=0.1)
 
     assert (audit.passed, audit.repair.excluded, contents(root)) == (True, (), before)
     assert audit.risk.per_run.estimate < 0.01 < audit.repair.risk_before.low

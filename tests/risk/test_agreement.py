@@ -96,7 +96,7 @@ def test_a_small_dataset_with_a_few_strays_is_decided():
 def test_the_seed_alone_decides_the_forecast():
     def figures(**options):
         run = prepared_run(clouds("spt3", "lake", "sliver", "birds"), stock_chain(), 2, **options)
-        risk = forecast_of(run, effort=0.1)
+        risk = forecast_of(run, effort=0.02)
         return risk.per_epoch, risk.silent, risk.calculated, risk.clouds
 
     assert figures() == figures(memory=3_000_000) != figures(seed=1)

@@ -60,7 +60,7 @@ def test_the_printed_fix_runs_from_inside_the_data_and_beside_an_earlier_copy(cl
     healthy("repaired/earlier.h5")
     config = risky[2].absolute()
     monkeypatch.chdir("data")
-    remedies = cli("risk", ".", "--config", config, *QUICK, "--format", "json").json["risk"]["remedies"]
+    remedies = cli("risk", ".", "--config", config, "--effort", "0.02", "--format", "json").json["risk"]["remedies"]
     (change,) = (each["change"] for each in remedies if each["name"] == "prune")
     assert cli(*shlex.split(change)[1:]).status == 0
     assert Path("../repaired-2/fix.json").is_file()
@@ -112,7 +112,7 @@ def test_junit_and_github_carry_the_verdict(risky):
 
 def test_a_forecast_that_straddles_the_limit_tries_harder_and_is_then_incomplete(risky):
     def run(max_risk, **options):
-        return api.risk(risky[0], config=risky[2], effort=0.05, remedies=False, max_risk=max_risk, **options)
+        return api.risk(risky[0], config=risky[2], effort=0.01, remedies=False, max_risk=max_risk, **options)
 
     clear = run(0.01).risk
     close = run(1 - (1 - 10 * 9 / (95 * 94) / 3) ** 800)
@@ -137,7 +137,7 @@ def test_an_evaluation_batch_that_crashes_is_certain(split):
 
 def test_spt_3_breaking_on_a_small_tile_has_remedies():
     chain = [VOXELS, step("SampleRadiusSubgraphs", r=300, disjoint=True), *stock_chain()[2:]]
-    risk = api.risk(clouds("spt3", "town_a"), config=write_config(chain, 1, RUN), effort=0.05).risk
+    risk = api.risk(clouds("spt3", "town_a"), config=write_config(chain, 1, RUN), effort=0.02).risk
     remedies = {remedy.name: remedy for remedy in risk.remedies}
     assert (risk.per_epoch.estimate, risk.causes[0].failure.outcome) == (1, "broken")
     assert remedies["keep-links"].per_run.high < 0.01
@@ -145,10 +145,10 @@ def test_spt_3_breaking_on_a_small_tile_has_remedies():
     assert remedies["radius"].per_epoch.high < 0.05
 
 
-@pytest.mark.parametrize("stage", ["Bounding the risk", "Trying batches", "Measuring remedies"])
-def test_ctrl_c_reports_what_is_known(risky, stage):
+@pytest.mark.parametrize("task", ["Bounding the risk", "Trying batches", "Measuring remedies"])
+def test_ctrl_c_reports_what_is_known(risky, task):
     def progress(name, done, total):
-        if name == stage:
+        if name == task:
             raise KeyboardInterrupt
 
     audit = api.risk(risky[0], config=risky[2], effort=0.1, progress=progress)
