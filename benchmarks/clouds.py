@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import REFERENCE, SYNTHETIC
-from lidaraudit.formats.cloud import Cloud, Layout
+from lidaraudit.formats.cloud import Cloud, Layout, concatenate
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
-from lidaraudit.formats.subset import concatenate
 
 REAL_TILE = REFERENCE / "real" / "spt3" / "ign_block_a.h5"
 CLOUD_NAME = "standard benchmark cloud" if REAL_TILE.exists() else "synthetic stand-in for the benchmark cloud"

@@ -15,10 +15,10 @@ from typing import Any
 from lidaraudit.audit.devices import run_job_on_device, run_on_device
 from lidaraudit.audit.job import open_job, output_folder, start_job
 from lidaraudit.audit.runs import run_fix, run_gate, run_replay, run_retile, run_risk, run_scan
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, Status
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
-from lidaraudit.results.audit import Audit, Status, Verdict
+from lidaraudit.results.audit import Audit, Verdict
 from lidaraudit.results.replay import Reproduction
 from lidaraudit.settings.file import SettingsFile
 from lidaraudit.settings.values import PathLike, Paths

@@ -13,12 +13,12 @@ from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import Unknown
-from lidaraudit.settings.file import SettingsFile, find_settings, load_settings, merge
+from lidaraudit.settings.file import SettingsFile, find_settings, load_settings, merge_settings
 from lidaraudit.settings.options import OPTIONS, Settings, flag_words, options_of, read_values
 from lidaraudit.settings.values import PathLike, Paths, hyphenated
 from lidaraudit.spt.config.training import FEATURE_LISTS, LOAD_KEYS, TrainingConfig
 from lidaraudit.spt.dataset.discover import discover
-from lidaraudit.spt.dataset.files import Dataset, clouds_by_stage
+from lidaraudit.spt.dataset.files import Dataset, clouds_by_chain
 
 if TYPE_CHECKING:
     from lidaraudit.replay.inputs import RunInputs
@@ -50,7 +50,7 @@ class Job:
     @property
     def lacks_clouds(self) -> bool:
         """Whether SPT has yet to make the training clouds. The dataset's unknowns then say so."""
-        return not clouds_by_stage(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
+        return not clouds_by_chain(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
 
     def audit(self) -> Audit:
         """The audit before anything has run."""
@@ -103,7 +103,7 @@ def start_job(command: str, paths: Paths, file: _File, options: dict[str, Any], 
     given = read_values(options, options_of(command))
     if sizes := {hyphenated(name): given.pop(name) for name in ("min_points", "max_points") if name in given}:
         given["thresholds"] = given.pop("thresholds", {}) | sizes
-    chosen = merge(file.values if file else {}, given)
+    chosen = merge_settings(file.values if file else {}, given)
     chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths")
     if not chosen["paths"]:
         raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")

@@ -20,15 +20,14 @@ from lidaraudit.checks.registry import all_checks, choose_checks, essential_chec
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.repair.output import check_output, free_output
 from lidaraudit.repair.tree import RECORD, CopyPlan, is_dataset_tree
-from lidaraudit.report.geojson import write_geojson
-from lidaraudit.report.json_report import as_json
+from lidaraudit.report.json_report import as_json, write_geojson
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import LIST_FLAGS, Unknown
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.settings.options import USUAL_RADIUS, Settings, flag_words, options_of
 from lidaraudit.spt.dataset.discover import discover_tiles
-from lidaraudit.spt.dataset.files import clouds_by_stage, split_id
+from lidaraudit.spt.dataset.files import clouds_by_chain, parse_cloud_id
 from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.spt.process import SptCheckout
 from lidaraudit.storage import new_folder
@@ -130,7 +129,7 @@ def run_retile(job: Job, out: Path) -> Audit:
     check_output(out, [*paths, *([dataset.root / "raw"] if dataset.root else [])], dataset)
     with new_folder(out) as draft:
         retiling = Retiling(draft, out, limits)
-        retiling.run(dataset, paths, job.settings.workers, job.progress)
+        retiling.run(dataset, paths, job.executor, job.progress)
         result = RetileResult(out, limits.least, limits.most, tuple(retiling.pieces))
         (draft / "retile.json").write_text(as_json(result), encoding="utf-8")
     return Audit(
@@ -224,7 +223,7 @@ def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[
 def _idle_chains(job: Job) -> list[str]:
     """A note for each chain that has no clouds, as when all clouds are loose and so count as training clouds."""
     config = job.needed_config()
-    clouds = clouds_by_stage(job.dataset, config)
+    clouds = clouds_by_chain(job.dataset, config)
     return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not clouds[split]]
 
 
@@ -257,10 +256,10 @@ def _fix_arguments(job: Job, run: RunInputs) -> list[str]:
 
 def _crs(job: Job, result: RiskResult) -> str | None:
     """The CRS that the raw tiles of all the mapped clouds share, if any. A cloud stores no CRS."""
-    from lidaraudit.formats.las import open_tile
+    from lidaraudit.formats.tiles import open_tile
 
     mapped = {cloud.path for cloud in result.clouds if cloud.centres}
-    wanted = {split_id(cloud.id)[0] for cloud in job.dataset.clouds if cloud.path in mapped}
+    wanted = {parse_cloud_id(cloud.id)[0] for cloud in job.dataset.clouds if cloud.path in mapped}
     names = set()
     for file in (tile for tile in job.dataset.tiles if tile.id in wanted):
         try:

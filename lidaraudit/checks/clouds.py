@@ -12,7 +12,7 @@ from lidaraudit.checks.tiles import UNLESS_CROP, island_problem
 from lidaraudit.results.findings import Fault, Unknown
 from lidaraudit.settings.values import Severity
 from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import stages_of
+from lidaraudit.spt.dataset.files import chains_run_on
 from lidaraudit.spt.keys import LoadedKeys, MissingKey
 from lidaraudit.wording import counted, levels_named, place_of
 
@@ -91,7 +91,7 @@ def constant_colour(cloud: ScannedCloud, context: CheckContext) -> Iterator[Prob
     so does the loss. Tiles that were exported without colour are the usual cause.
     """
     config, facts = context.config, cloud.facts
-    if config and context.autocontrast_stages.intersection(stages_of(cloud.split, config)):
+    if config and context.autocontrast_stages.intersection(chains_run_on(cloud.split, config)):
         yield from _as_one([f for f in facts.constant_colours if context.loads(facts.generation, f.level, f.key)])
 
 
@@ -196,7 +196,7 @@ def missing_key(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
     @cache
     def unmet(generation: int, split: str, stored: _StoredKeys) -> list[MissingKey]:
         keys, harmless = LoadedKeys(config, generation), context.settings.harmless
-        return [need for stage in _stages(split, scanned, config) for need in keys.unmet(stage, dict(stored), harmless)]
+        return [need for split in _chains(split, scanned, config) for need in keys.unmet(split, dict(stored), harmless)]
 
     if config.model_nano not in (None, config.nano) and any(each.facts.generation == 3 for each in scanned.clouds):
         message = f"datamodule.nano is {config.nano} and model.net.nano is {config.model_nano}; SPT 3 needs them equal."
@@ -254,10 +254,10 @@ def _by_loading(
     return _as_one(loaded) if loaded else _as_one([*faults, *doubtful], "warning")
 
 
-def _stages(split: str, scanned: ScannedDataset, config: TrainingConfig) -> list[str]:
+def _chains(split: str, scanned: ScannedDataset, config: TrainingConfig) -> list[str]:
     """A cloud that no chain reads in this run is checked for the chain of its own split."""
     listed = ["train"] * (scanned.dataset.listed and split == "train")
-    return listed or stages_of(split, config) or [split]
+    return listed or chains_run_on(split, config) or [split]
 
 
 def _described(missing: Iterable[MissingKey]) -> tuple[str, str]:

@@ -12,13 +12,14 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
-from lidaraudit.spt.config.training import STAGES, Step, Tiling, TrainingConfig
+from lidaraudit.spt.config.training import SPLITS, Step, Tiling, TrainingConfig
 from lidaraudit.spt.dataset.files import Dataset
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.transforms import UnknownTransformError, bind, bind_loosely
-from lidaraudit.spt.transforms.base import Transform
+from lidaraudit.spt.transforms.base import Transform, positive
 from lidaraudit.spt.transforms.colour import NAGColorAutoContrast
-from lidaraudit.spt.transforms.preprocessing import GroundElevation, GroundFilter, positive
+from lidaraudit.spt.transforms.preprocessing import GroundElevation, GroundFilter
+from lidaraudit.spt.transforms.sampling import CropShape, SampleRadiusSubgraphs
 
 MAX_SUBTILES = 10_000  # of one tile; stock configs have up to 16
 USUAL_VOXEL = 0.1  # metres, as in SPT's configs for aerial data. It is assumed when there is no config
@@ -60,15 +61,6 @@ class ScannedDataset:
     @cached_property
     def clouds(self) -> list[ScannedCloud]:
         return [file for file in self.files if isinstance(file.facts, CloudFacts)]
-
-
-@dataclass(frozen=True)
-class CropShape:
-    """The radius crop of the training chain."""
-
-    radius: float
-    flat: bool = False
-    """It is a cylinder, so distances are in XY alone."""
 
 
 @dataclass(frozen=True)
@@ -153,9 +145,9 @@ class CheckContext:
     def autocontrast_stages(self) -> set[str]:
         """The stages whose chain may run `NAGColorAutoContrast` on the colour keys."""
         return {
-            stage
-            for stage in STAGES
-            for transform in self._transforms(stage)
+            split
+            for split in SPLITS
+            for transform in self._transforms(split)
             if isinstance(transform, NAGColorAutoContrast) and transform.stretches_keys
         }
 
@@ -169,8 +161,8 @@ class CheckContext:
         if not self.config:
             return
         chains = {
-            **{f"on_device_{stage}_transform": steps for stage, steps in self.config.chains.items()},
-            **{f"{stage}_transform": steps for stage, steps in self.config.cloud_transforms.items()},
+            **{f"on_device_{split}_transform": steps for split, steps in self.config.chains.items()},
+            **{f"{split}_transform": steps for split, steps in self.config.cloud_transforms.items()},
             "pre_transform": self.config.pre_transform,
         }
         for key, steps in chains.items():
@@ -189,17 +181,14 @@ class CheckContext:
         steps = self.config.pre_transform if self.config else ()
         return {step.name: {**bind_loosely(step, self.generation).params, **step.params} for step in reversed(steps)}
 
-    def _transforms(self, stage: str) -> list[Transform]:
+    def _transforms(self, split: str) -> list[Transform]:
         """A stage's on-device chain, with defaults as far as they are known. `unknown-transform` reports the rest."""
-        steps = self.config.chains.get(stage, ()) if self.config else ()
+        steps = self.config.chains.get(split, ()) if self.config else ()
         return [bind_loosely(step, self.generation) for step in steps]
 
     def _crop(self) -> CropShape | None:
-        for step in self._transforms("train"):
-            radius = positive(step["r"])
-            if step.name == "SampleRadiusSubgraphs" and radius and positive(step["k"]) and step["i_level"] is not None:
-                return CropShape(radius, bool(step["cylindrical"]))
-        return None
+        shapes = (step.shape() for step in self._transforms("train") if isinstance(step, SampleRadiusSubgraphs))
+        return next(filter(None, shapes), None)
 
     def _ground(self) -> GroundFilter | None:
         for step in self.config.pre_transform if self.config else ():

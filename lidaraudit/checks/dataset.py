@@ -11,7 +11,8 @@ from lidaraudit.checks.context import CheckContext, Scanned, ScannedCloud, Scann
 from lidaraudit.checks.facts import ALL_CELLS, COVER, FEWEST_POINTS, CloudFacts, Cover, TileFacts
 from lidaraudit.checks.registry import Check, Problem
 from lidaraudit.spt.collate import Difference, differences
-from lidaraudit.spt.dataset.files import SPLITS, DataFile, split_id, subtile_ids
+from lidaraudit.spt.config.training import SPLITS
+from lidaraudit.spt.dataset.files import DataFile, parse_cloud_id, subtile_ids
 from lidaraudit.spt.dataset.layout import UNPRUNED
 from lidaraudit.wording import commonest, counted, keys_in, place_of
 
@@ -83,7 +84,7 @@ def split_overlap(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     reported: set[tuple[str, str]] = set()
     for kind in (tiles, scanned.clouds):
         # Clouds that were made from overlapping tiles would only repeat the finding.
-        files = [f for f in kind if not _is_shared(f) and (f.split, split_id(f.id)[0]) not in reported]
+        files = [f for f in kind if not _is_shared(f) and (f.split, parse_cloud_id(f.id)[0]) not in reported]
         if len({file.split for file in files}) > 1:
             for file, problem in _overlaps(sorted(files, key=_rank), context.thresholds.overlap_share):
                 reported.add((file.split, file.id))
@@ -105,11 +106,11 @@ def stale_cloud(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
     made: dict[DataFile, list[DataFile]] = defaultdict(list)
     linked = {cloud.path for cloud in scanned.clouds if cloud.linked}
     for cloud in dataset.clouds:
-        if sources := tiles.get(split_id(cloud.id)[0]):
+        if sources := tiles.get(parse_cloud_id(cloud.id)[0]):
             made[next((tile for tile in sources if tile.split == cloud.split), sources[0])].append(cloud)
         elif cloud.path not in linked:
             advice = "Restore the tile, or take the cloud out of the dataset's list."
-            yield Problem(f"No raw tile is named {split_id(cloud.id)[0]}.", advice=advice, path=cloud.path)
+            yield Problem(f"No raw tile is named {parse_cloud_id(cloud.id)[0]}.", advice=advice, path=cloud.path)
 
     refused = {finding.path for finding in scanned.findings if finding.severity == "error"}
     for tile in dataset.tiles:

@@ -18,8 +18,8 @@ from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.scan import FileSummary, Kind, ScanResult, Skipped, SplitSummary
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
-from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import SPLITS, DataFile, Dataset
+from lidaraudit.spt.config.training import SPLITS, TrainingConfig
+from lidaraudit.spt.dataset.files import DataFile, Dataset
 from lidaraudit.wording import counted
 
 

@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lidaraudit.checks.context import CheckContext, CropShape, Scanned, ScannedDataset, ScannedTile
+from lidaraudit.checks.context import CheckContext, Scanned, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, SubTile, TileFacts
 from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.errors import UnreadableError
 from lidaraudit.results.replay import Point
-from lidaraudit.spt.transforms.preprocessing import positive
+from lidaraudit.spt.transforms.base import positive
+from lidaraudit.spt.transforms.sampling import CropShape
 from lidaraudit.wording import counted
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few tiles in metres are so thin

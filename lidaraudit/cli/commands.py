@@ -159,13 +159,13 @@ def guard(folder: str | None) -> None:
     Prints the Hydra override to add to your training command. Without --write, it is the override for an environment
     that has lidaraudit installed.
     """
-    from lidaraudit.spt.process import MODULE, override, write_guard
+    from lidaraudit.spt.process import GUARD_MODULE, guard_override, write_guard
 
     if folder is not None:
         file = write_guard(Path(folder).expanduser())
         advice = "Its folder must be SPT's root, or on PYTHONPATH. Add this to your training command:"
         write(f"Wrote {file}. {advice}\n", sys.stderr)
-    write(f"{override('lidaraudit.guard' if folder is None else MODULE)}\n", sys.stdout)
+    write(f"{guard_override('lidaraudit.guard' if folder is None else GUARD_MODULE)}\n", sys.stdout)
 
 
 @click.command(params=[click.Argument(["name"], required=False), format_flag("text", "json")])

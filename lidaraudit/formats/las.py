@@ -18,7 +18,6 @@ from laspy import LazBackend
 
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.tiles import CHUNK_POINTS, Crs, TileChunk, TileReader, Unit, count_codes
-from lidaraudit.formats.tiles import open_tile as open_tile
 
 MAX_POINTS = 2**31 - 1  # SPT cannot index more
 MAX_RECORDS = 100_000  # VLRs, or EVLRs; real files have up to a few hundred

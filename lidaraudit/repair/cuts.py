@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lidaraudit.checks.context import CropShape
 from lidaraudit.checks.measure.islands import island_cells
 from lidaraudit.checks.measure.points import Cells, PointBlock, Points
 from lidaraudit.results.repair import Rejection
 from lidaraudit.settings.thresholds import Thresholds
+from lidaraudit.spt.transforms.sampling import CropShape
 
 _SAMPLE = 50_000  # positions that a cut is chosen from; it is then checked against them all
 _OUTLIERS = 0.02  # the share of points at each end that does not count towards a side's length

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lidaraudit.formats.cloud import Cloud, Histogram, Instances, Ragged, pointers_for
-from lidaraudit.formats.subset import subset
+from lidaraudit.formats.cloud import Cloud, Histogram, Instances, Ragged, pointers_for, subset
 
 _TOTALS = {"y", "obj", "node_size"}  # the keys that add up a node's children
 

@@ -25,7 +25,7 @@ from lidaraudit.results.risk import Remedy, RemedyKind, RiskResult
 from lidaraudit.risk.forecast import forecast
 from lidaraudit.risk.patches import patcher_for
 from lidaraudit.spt.config.load import load_config, override_for
-from lidaraudit.spt.dataset.files import split_id
+from lidaraudit.spt.dataset.files import parse_cloud_id
 
 _USUAL_MODEL_LEVELS = 2
 _EXCLUSION_ROUNDS = 3
@@ -158,7 +158,9 @@ class _Remedies:
 
     def _exclude(self) -> Iterator[Remedy]:
         """Exclude whole tiles, since SPT lists those and not their pieces. Each round takes the worst that are left."""
-        tile_of = {file.path: split_id(file.id)[0] for files in self._run.inputs.clouds.values() for file in files}
+        tile_of = {
+            file.path: parse_cloud_id(file.id)[0] for files in self._run.inputs.clouds.values() for file in files
+        }
         tiles: list[str] = []
         excluded: set[Path] = set()
         after = self._risk

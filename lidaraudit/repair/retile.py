@@ -60,11 +60,11 @@ class Retiling:
     not_checked: list[str] = field(default_factory=list)
     _taken: set[str] = field(default_factory=set)
 
-    def run(self, dataset: Dataset, paths: Sequence[Path], workers: int | None, progress: Progress) -> None:
+    def run(self, dataset: Dataset, paths: Sequence[Path], executor: Executor, progress: Progress) -> None:
         work = self.draft / ".work"
         work.mkdir()
         tasks = [CutTask(tile.path, work / str(number)) for number, tile in enumerate(dataset.tiles)]
-        results = self._cut(tasks, workers, progress)
+        results = self._cut(tasks, executor, progress)
         base = common_folder(paths)
         # Tiles that stay whole have the first claim on their names.
         for task in sorted(tasks, key=lambda task: _is_cut(results[task])):
@@ -77,10 +77,10 @@ class Retiling:
         self.pieces.sort(key=lambda piece: (piece.source, piece.path))
 
     def _cut(
-        self, tasks: list[CutTask], workers: int | None, progress: Progress
+        self, tasks: list[CutTask], executor: Executor, progress: Progress
     ) -> dict[CutTask, CutPlan | UnreadableError]:
         sizes = {task: sum(stamp(task.source)[:1]) for task in tasks}
-        running = Executor(workers).map_files(
+        running = executor.map_files(
             partial(cut_tile, self.limits, self.out),
             sorted(tasks, key=lambda task: -sizes[task]),
             lambda task: task.source,

@@ -16,8 +16,17 @@ from lidaraudit.errors import AuditError
 from lidaraudit.repair.output import common_folder
 from lidaraudit.results.findings import Finding
 from lidaraudit.settings.values import Severity
-from lidaraudit.spt.dataset.files import SPLITS, Dataset
-from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, UNPRUNED, absolute, cloud_place, is_case
+from lidaraudit.spt.config.training import SPLITS
+from lidaraudit.spt.dataset.files import Dataset
+from lidaraudit.spt.dataset.layout import (
+    CASE_FILE,
+    CLOUD_SUFFIXES,
+    TILE_SUFFIXES,
+    UNPRUNED,
+    absolute,
+    cloud_place,
+    is_case,
+)
 from lidaraudit.wording import joined
 
 RECORD = "fix.json"
@@ -138,7 +147,7 @@ class CopyPlan:
 
     def _add_folder(self, source: Path, target: Path, clouds: bool) -> None:
         entries = self._open(source, target, clouds)
-        case = target != Path() and is_case(source / "case.json")  # its clouds are a record, and must not change
+        case = target != Path() and is_case(source / CASE_FILE)  # its clouds are a record, and must not change
         for entry in entries:
             self._add(entry, target / entry.name, clouds and not case)
 

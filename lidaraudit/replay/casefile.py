@@ -15,11 +15,11 @@ from lidaraudit import __version__
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.source import CloudSource, StoredCloud
 from lidaraudit.results.replay import Case, Centre, Failure, StepCounts
-from lidaraudit.spt.dataset.layout import MAX_CASE_BYTES
+from lidaraudit.spt.dataset.layout import CASE_FILE, MAX_CASE_BYTES
 from lidaraudit.storage import draft_beside, regular_size
 
 FORMAT = 1
-CASE_FILE, CONFIG_FILE = "case.json", "config.yaml"
+CONFIG_FILE = "config.yaml"
 
 
 @dataclass(frozen=True)

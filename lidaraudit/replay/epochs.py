@@ -15,7 +15,7 @@ from lidaraudit.settings.options import Batching, Settings
 from lidaraudit.skeleton import draws
 from lidaraudit.skeleton.batches import BatchSpecs
 from lidaraudit.skeleton.ragged import arange
-from lidaraudit.spt.config.training import STAGES, TrainingConfig
+from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 
 _CLOUD_ORDER, _BATCH_ORDER = -2, -3  # beside the batches, which branch from their epoch as 0, 1, 2...
 _MOST_PLACES = 1 << 18  # clouds in the batches of one block, whose planning is outside the workspace
@@ -29,7 +29,7 @@ _TOO_SLOW_TO_DOUBLE = 8  # times the wanted seconds
 
 
 def epoch_streams(seed: int, split: str, epochs: Tensor) -> Tensor:
-    return draws.branch(draws.branch(draws.root(seed), STAGES.index(split)), epochs)
+    return draws.branch(draws.branch(draws.root(seed), SPLITS.index(split)), epochs)
 
 
 def batch_stream(seed: int, split: str, epoch: int, batch: int) -> Tensor:

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from lidaraudit.errors import AuditError, UnreadableError, is_out_of_memory
-from lidaraudit.formats.cloud import Cloud
+from lidaraudit.formats.cloud import Cloud, concatenate
 from lidaraudit.formats.source import CloudSource
-from lidaraudit.formats.subset import concatenate
 from lidaraudit.replay.gather import CloudCache, CloudSelection, LoadedCloud, selections_of, skeleton_rows, take
 from lidaraudit.replay.inputs import REMAKE
 from lidaraudit.results.findings import Finding, Place
 from lidaraudit.results.replay import Failure
 from lidaraudit.skeleton.batches import BatchSpecs
+from lidaraudit.skeleton.chain import Trace
 from lidaraudit.skeleton.device import default_budget
 from lidaraudit.skeleton.engine import Engine
-from lidaraudit.skeleton.trace import Trace
 from lidaraudit.spt.batching import Mismatch, joinable, mismatches
 from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.tensors.batch import CoinToss, TensorBatch, load_levels

@@ -9,18 +9,17 @@ import numpy as np
 import torch
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.cloud import Cloud, Ragged
+from lidaraudit.formats.cloud import Cloud, Ragged, concatenate, keeping_edges, subset
 from lidaraudit.formats.faults import edge_faults, hierarchy_faults, non_finite_faults, row_faults
 from lidaraudit.formats.source import CloudSource
-from lidaraudit.formats.subset import concatenate, keeping_edges, subset
 from lidaraudit.replay.inputs import REMAKE
 from lidaraudit.results.findings import Fault, Finding
 from lidaraudit.skeleton import draws
 from lidaraudit.skeleton.batches import Batches, CloudTraits
 from lidaraudit.skeleton.build import SkeletonSummary
+from lidaraudit.skeleton.chain import edges_kept
 from lidaraudit.skeleton.draws import VOXELS
 from lidaraudit.skeleton.ragged import bounds, pick, smallest
-from lidaraudit.skeleton.trace import edges_kept
 from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.storage import Stamp

@@ -14,7 +14,7 @@ from lidaraudit.skeleton.archive import SkeletonArchive
 from lidaraudit.skeleton.build import OptionalColumns
 from lidaraudit.skeleton.cache import SkeletonCache
 from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import DataFile, Dataset, stage_clouds
+from lidaraudit.spt.dataset.files import DataFile, Dataset, clouds_to_replay
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.transforms.base import TRANSFORMS
 
@@ -92,7 +92,7 @@ def open_run(
     progress: Progress = quiet,
 ) -> Iterator[RunInputs]:
     """Raises `AuditError` when a training epoch cannot be known. No cloud is read yet."""
-    clouds, executor = stage_clouds(dataset, config), executor or Executor(settings.workers)
+    clouds, executor = clouds_to_replay(dataset, config), executor or Executor(settings.workers)
     sources = (file.source for files in clouds.values() for file in files)
     with SkeletonCache(sources, _optional_columns(config), executor, reuse=settings.cache) as cache:
         yield RunInputs(dataset, config, settings, executor, progress, clouds, cache)

@@ -18,10 +18,9 @@ from lidaraudit.replay.full import FullRun, FullRunResult
 from lidaraudit.replay.gather import selections_of
 from lidaraudit.replay.judging import EngineRecipe, judge_chunk, judge_on_worker
 from lidaraudit.replay.prepare import PreparedRun, PreparedSplit
-from lidaraudit.replay.run import BatchResults
+from lidaraudit.replay.run import BatchCounter, BatchResults, FailedBatch
 from lidaraudit.replay.sizes import PointBudget, batch_sizes
 from lidaraudit.replay.spotcheck import SpotCheck
-from lidaraudit.replay.tally import BatchCounter, FailedBatch
 from lidaraudit.results.findings import Finding, Unknown, unconfirmed_list
 from lidaraudit.results.replay import BatchSizes, Case, Failure
 from lidaraudit.skeleton.crops import RadiusCrop

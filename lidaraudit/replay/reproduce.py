@@ -10,7 +10,7 @@ import torch
 
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.source import CloudSource, StoredCloud
-from lidaraudit.replay.casefile import CASE_FILE, CONFIG_FILE, SavedCase, open_case
+from lidaraudit.replay.casefile import CONFIG_FILE, SavedCase, open_case
 from lidaraudit.replay.cases import spec_of, states_to_failure, step_counts
 from lidaraudit.replay.full import FullRun
 from lidaraudit.replay.inputs import open_run
@@ -26,6 +26,7 @@ from lidaraudit.spt.config.documents import read_document
 from lidaraudit.spt.config.load import load_config
 from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset
+from lidaraudit.spt.dataset.layout import CASE_FILE
 from lidaraudit.spt.process import SptCheckout, launch
 
 

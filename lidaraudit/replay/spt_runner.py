@@ -16,8 +16,7 @@ from lidaraudit.parallel.workers import usable_cores
 from lidaraudit.replay.casefile import CaseContent, CaseFolders
 from lidaraudit.replay.epochs import Schedule, SplitPlan
 from lidaraudit.replay.inputs import RunInputs, RunNotes
-from lidaraudit.replay.run import BatchResults
-from lidaraudit.replay.tally import BatchCounter, FailedBatch
+from lidaraudit.replay.run import BatchCounter, BatchResults, FailedBatch
 from lidaraudit.results.findings import LIST_FLAGS, WRITE_LIST, Unknown
 from lidaraudit.results.replay import Case, Centre, Failure, StepCounts
 from lidaraudit.settings.options import Settings

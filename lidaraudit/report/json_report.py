@@ -1,4 +1,4 @@
-"""Writes results as strict JSON, for the report that scripts read and for the files that commands leave."""
+"""Writes JSON: the report itself, and the dangerous crop centres as GeoJSON for QGIS or any other GIS."""
 
 import json
 import math
@@ -8,9 +8,13 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from lidaraudit.results.risk import RiskResult
+from lidaraudit.storage import write_whole
 from lidaraudit.wording import encodable
 
 JSON_SCHEMA = 1
+
+_NAME = "lidaraudit dangerous crop centres"
 
 
 def as_json(value: Any) -> str:
@@ -33,3 +37,27 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return value
+
+
+def write_geojson(risk: RiskResult, file: Path) -> None:
+    """Write them in world coordinates. GDAL reads the `crs` member, though RFC 7946 has dropped it."""
+    document: dict[str, Any] = {"type": "FeatureCollection", "name": _NAME}
+    if risk.crs and risk.crs.startswith("EPSG:"):
+        document["crs"] = {"type": "name", "properties": {"name": f"urn:ogc:def:crs:{risk.crs.replace(':', '::')}"}}
+    document["features"] = [
+        {
+            "type": "Feature",
+            "geometry": {"type": "Point", "coordinates": [round(value, 3) for value in centre.world]},
+            "properties": {
+                "cloud": cloud.path,
+                "split": cloud.split,
+                "cloud_share": cloud.share,
+                "level": centre.level,
+                "node": centre.node,
+                "chance": centre.chance,
+            },
+        }
+        for cloud in risk.clouds
+        for centre in cloud.centres
+    ]
+    write_whole(file, as_json(document).encode(), signature=_NAME.encode())

@@ -17,7 +17,7 @@ from lidaraudit.risk.bound import CalculatedBound, calculate_bound
 from lidaraudit.risk.strata import TAIL, UNSEEN, Stratum, StratumSample, WeightedFailure, rate_of
 from lidaraudit.risk.trials import TrialCosts, run_batches
 from lidaraudit.settings.options import Settings
-from lidaraudit.spt.config.training import STAGES
+from lidaraudit.spt.config.training import SPLITS
 
 # The most work at an effort of 1: on looking for a first crash, on measuring the rate, and on reaching a verdict.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
@@ -93,7 +93,7 @@ class Estimator:
         self._effort, self._precision = settings.effort, settings.precision
         self._costs, self._work = TrialCosts(self._prepared), 0
         schedule = self._prepared.schedule
-        self._seed: tuple[int, ...] = schedule.seed, STAGES.index(self._prepared.split)
+        self._seed: tuple[int, ...] = schedule.seed, SPLITS.index(self._prepared.split)
         if schedule.only_last:  # so that these trials share no random numbers with those of the run as counted
             self._seed += _OTHER_LAST_BATCH, schedule.batch_size
 

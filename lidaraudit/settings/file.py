@@ -67,7 +67,7 @@ def load_settings(file: Path) -> SettingsFile:
     return SettingsFile(file, values)
 
 
-def merge(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """A file's values with those given directly, which win. Tables, harmless names and overrides merge by entry."""
     merged = {**stored, **given}
     for name in stored.keys() & given.keys():

@@ -116,7 +116,7 @@ class Settings:
         count(0),
         (*_SCAN, *_RETILE),
         "--min-points N",
-        "The smallest healthy tile.",
+        "The smallest healthy tile. retile moves smaller ones to rejected/.",
         shown=Thresholds.min_points,
         in_file=False,
     )
@@ -125,7 +125,7 @@ class Settings:
         count(1),
         (*_SCAN, *_RETILE),
         "--max-points N",
-        "The largest healthy tile.",
+        "The largest healthy tile. retile cuts larger ones.",
         shown=Thresholds.max_points,
         in_file=False,
     )
@@ -236,7 +236,7 @@ class Settings:
         "error", _severity, _INPUT, "--fail-on error|warning", "The least severity that fails the run."
     )
     workers: int | None = option(
-        None, count(1), (*_INPUT, *_RETILE), "--workers N", "Processes that read files.", shown="one per core"
+        None, count(1), (*_INPUT, *_RETILE), "--workers N", "Files to work on at once.", shown="one per core"
     )
     cache: bool = option(True, switch, _INPUT, "--cache", "Reuse what earlier runs read from unchanged files.")
 

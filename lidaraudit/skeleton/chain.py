@@ -1,6 +1,6 @@
-"""Runs a chain of steps on many batches, and says how each batch that fails does so."""
+"""Runs a chain of steps on many batches, says how each one fails, and traces a batch for the real tensors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from lidaraudit.results.replay import Failure
-from lidaraudit.skeleton.actions import Action
+from lidaraudit.skeleton import draws
+from lidaraudit.skeleton.actions import Action, EdgeDraw
 from lidaraudit.skeleton.batches import Batches, CloudTraits
 from lidaraudit.skeleton.crops import Crop
 from lidaraudit.skeleton.links import lowest
-from lidaraudit.skeleton.ragged import where
-from lidaraudit.skeleton.selection import has_edges, with_all_edges
+from lidaraudit.skeleton.ragged import bounds, find, paired, pick, run_sums, where
+from lidaraudit.skeleton.selection import edge_counts, edges_of, has_edges, with_all_edges
 
 NO_EDGE_LIST = "TypeError: 'NoneType' object is not subscriptable"
 _NO_SUPER_INDEX = "an error for the missing super_index"
@@ -128,3 +129,62 @@ def explain_edgeless(chain: Chain, traced: Batches) -> list[Failure]:
         )
         for at, step, crash in torch.stack([levels, cause, crashes], 1).tolist()
     ]
+
+
+def edges_kept(state: Batches, level: int, ends: Tensor) -> Tensor:
+    """Whether a state has each edge, given as a pair of its rows."""
+    return find(paired(*edges_of(state.with_rows(), level)).sort().values, paired(*ends))[0]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Every state of one batch. Its real nodes are gathered once, from `settled`, and go by their rows there."""
+
+    chain: Chain
+    states: tuple[Batches, ...]
+    """The start, and then after each step, up to the last that selects nodes or edges."""
+
+    @staticmethod
+    def of(chain: Chain, states: Iterable[Batches], failure: Failure | None = None) -> "Trace":
+        """With the skeleton's `failure`, the chain ends before the step that would raise or lose a link for good."""
+        if failure and not failure.silent:
+            states, steps = list(states), chain.judged_at
+            if failure.outcome == "broken":
+                steps = max(at for at, each in enumerate(states) if each.errors.kind < 0 and each.links.parent.all())
+            chain = replace(chain, steps=chain.steps[:steps])
+        thinning = (at + 1 for at, action in chain.actions() if isinstance(action, EdgeDraw))
+        return Trace(chain, tuple(islice(states, max([chain.selecting_steps, *thinning]) + 1)))
+
+    @property
+    def settled(self) -> Batches:
+        return self.states[self.chain.selecting_steps]
+
+    def thinned_levels(self, step: int) -> list[int]:
+        """Where a step may have left out edges between nodes that it kept."""
+        levels = [each.level for each in self.chain.steps[step].actions if isinstance(each, EdgeDraw)]
+        return [at for at in levels if edge_counts(self.states[step + 1], at) < edge_counts(self.states[step], at)]
+
+    def edges_after(self, step: int, level: int, ends: Tensor) -> Tensor:
+        """Whether each edge outlives a step."""
+        state = self.states[step + 1].with_rows()
+        return edges_kept(state, level, self._rows_after(step, state, level)[ends])
+
+    def sizes_after(self, step: int) -> dict[int, Tensor]:
+        """By level, the voxels that a `NodeSize` step counted under each row, some of which were dropped since."""
+        state = self.states[step + 1].with_rows()
+        sizes, found = state.voxels(state.node_size if state.traits.rules.weighs_by_node_size else None), {}
+        for level in state.levels:
+            if level > 1:
+                sizes = run_sums(sizes, bounds(state.parent_rows(level - 1), len(state.rows[level])))
+            found[level] = pick(sizes, self._rows_after(step, state, level))
+        return found
+
+    def _rows_after(self, step: int, state: Batches, level: int) -> Tensor:
+        """For each settled row, the row of the state after `step` that it is, or is a copy of."""
+        rows, parts = self.settled.with_rows().rows[level], self.settled.parts
+        part = rows.part
+        for earlier in reversed(self.states[step + 1 : self.chain.selecting_steps]):
+            if earlier.parts is not parts:  # disjoint crops made new parts, labelled after their sources
+                sources = draws.branch(earlier.parts.label[None], parts.group[:, None]) == parts.label[:, None]
+                part, parts = pick(sources.to(torch.uint8).argmax(1), part), earlier.parts
+        return find(state.rows[level].codes, paired(part, rows.node))[1]

@@ -18,7 +18,7 @@ from lidaraudit.settings.values import PathLike
 from lidaraudit.storage import write_whole
 
 _LOG_TAIL = 20_000  # bytes
-MODULE = "lidaraudit_guard"
+GUARD_MODULE = "lidaraudit_guard"
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,13 @@ def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProce
                 pass
 
 
-def override(module: str) -> str:
+def guard_override(module: str) -> str:
     """The Hydra override that switches the guard on, to be added to the training command."""
     return f"+callbacks.guard._target_={module}.Guard"
 
 
 def write_guard(folder: Path) -> Path:
     """Copy the guard into a folder, over any older copy. It is not imported, since that needs Lightning."""
-    target = folder / f"{MODULE}.py"
+    target = folder / f"{GUARD_MODULE}.py"
     write_whole(target, (Path(__file__).parent.parent / "guard.py").read_bytes(), signature=b'"""lidaraudit guard:')
     return target

@@ -5,7 +5,7 @@ import pytest
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import cdist
 
-from lidaraudit.checks.context import CheckContext, CropShape
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.measure import points as storage
 from lidaraudit.checks.measure import preprocessing
 from lidaraudit.checks.measure.islands import find_islands
@@ -17,6 +17,7 @@ from lidaraudit.settings.options import Settings
 from lidaraudit.spt.config.load import load_config
 from lidaraudit.spt.config.training import Tiling
 from lidaraudit.spt.transforms.preprocessing import GroundFilter
+from lidaraudit.spt.transforms.sampling import CropShape
 from tests.checks.making import config, ground, plus, tile
 
 STEP = np.array([0.01, 0.01, 0.001])

@@ -27,7 +27,8 @@ def test_hashes_are_those_of_real_spt(name, chain, hashes):
 
 def test_every_stock_transform_is_recorded_or_left_out_on_purpose():
     recorded = {STEPS[position].name for _, chain, hashes in RECORDED["chains"] if hashes for position in chain}
-    assert set(TRANSFORMS) - recorded == {"PretrainedCNN", "RandomAnisotropicScale"}
+    left_out = {name for name, kind in TRANSFORMS.items() if not kind.hash_is_known}
+    assert set(TRANSFORMS) - recorded == left_out >= {"PretrainedCNN", "RandomAnisotropicScale"}
 
 
 def test_the_sample_has_the_hash_of_spt_2_0():

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lidaraudit.errors import AuditError
-from lidaraudit.settings.file import find_settings, load_settings, merge
+from lidaraudit.settings.file import find_settings, load_settings, merge_settings
 from lidaraudit.settings.options import OPTIONS, read_values
 from tests.paths import ROOT
 
@@ -114,7 +114,7 @@ def test_a_file_cannot_send_output_out_of_its_folder(key, target):
 def test_what_is_given_wins():
     stored = load(CLEAN + "max-points = 5000\n")
     given = {"epochs": 3, "drop_last": False, "overrides": ["x=1"], "thresholds": {"min_points": 7}}
-    merged = merge(stored, read_values(given, OPTIONS))
+    merged = merge_settings(stored, read_values(given, OPTIONS))
     assert (merged["epochs"], merged["drop_last"]) == (3, False)
     assert merged["overrides"] == ("datamodule.trainval=True", "x=1")
     assert merged["thresholds"] == {"min-points": 7, "max-points": 5000}
@@ -122,8 +122,8 @@ def test_what_is_given_wins():
 
 def test_a_files_overrides_do_not_follow_another_config():
     stored = load('config = "configs"\noverrides = ["experiment=semantic/dales"]')
-    assert merge(stored, {"config": Path("run/.hydra/config.yaml")})["overrides"] == ()
-    assert merge(stored, {"config": Path.cwd() / "configs"})["overrides"] == ("experiment=semantic/dales",)
+    assert merge_settings(stored, {"config": Path("run/.hydra/config.yaml")})["overrides"] == ()
+    assert merge_settings(stored, {"config": Path.cwd() / "configs"})["overrides"] == ("experiment=semantic/dales",)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

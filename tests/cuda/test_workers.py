@@ -4,6 +4,7 @@ import pytest
 
 from lidaraudit import api
 from tests.cuda.jobs import CLOUDS, REPLAY, on_cpu, outcome
+from tests.parallel.clusters import loopback_cluster
 
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 ON_WORKER, ON_CLIENT = "replay/judging.py:judge_on_worker", "audit/devices.py"
@@ -11,18 +12,7 @@ ON_WORKER, ON_CLIENT = "replay/judging.py:judge_on_worker", "audit/devices.py"
 
 @pytest.fixture(scope="module")
 def address():
-    distributed = pytest.importorskip("distributed")
-    with distributed.LocalCluster(
-        n_workers=1,
-        threads_per_worker=1,
-        processes=False,
-        protocol="tcp://",
-        host="127.0.0.1",
-        memory_limit=0,
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        silence_logs=100,
-    ) as cluster:
+    with loopback_cluster(1, processes=False) as cluster:
         yield cluster.scheduler_address
 
 

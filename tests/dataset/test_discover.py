@@ -8,7 +8,7 @@ import pytest
 from lidaraudit.errors import AuditError
 from lidaraudit.spt.config.training import Tiling, TrainingConfig
 from lidaraudit.spt.dataset.discover import discover
-from lidaraudit.spt.dataset.files import stage_clouds
+from lidaraudit.spt.dataset.files import clouds_to_replay
 from tests.paths import SAMPLE, SYNTHETIC
 
 TRAIN, VAL, TEST = (f"data/city/processed/{split}/h1" for split in ("train", "val", "test"))
@@ -31,7 +31,7 @@ def config(**settings):
 
 def ids_by_chain(path="data", cloud_list=None, **settings):
     dataset = discover([path], config=config(**settings), cloud_list=cloud_list)
-    return ["".join(file.id for file in files) for files in stage_clouds(dataset, config(**settings)).values()]
+    return ["".join(file.id for file in files) for files in clouds_to_replay(dataset, config(**settings)).values()]
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from lidaraudit.spt.config.training import Tiling
-from lidaraudit.spt.dataset.files import split_id, subtile_ids
+from lidaraudit.spt.dataset.files import parse_cloud_id, subtile_ids
 
 
 @pytest.mark.parametrize(
@@ -14,9 +14,9 @@ from lidaraudit.spt.dataset.files import split_id, subtile_ids
 )
 def test_names_go_both_ways(tiling, ids):
     assert subtile_ids("a/b", tiling) == ids
-    assert {split_id(name) for name in ids} == {("a/b", tiling)}
+    assert {parse_cloud_id(name) for name in ids} == {("a/b", tiling)}
 
 
 @pytest.mark.parametrize("name", ["a__TILE_1_OF_3", "a__TILE_1_OF_2/b", "a__TILE_1-1_OF_2"])
 def test_a_name_that_no_tiling_gives(name):
-    assert split_id(name) == (name, Tiling())
+    assert parse_cloud_id(name) == (name, Tiling())

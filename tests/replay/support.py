@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit import api
+from lidaraudit.formats.cloud import concatenate, keeping_edges
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
-from lidaraudit.formats.subset import concatenate, keeping_edges
 from lidaraudit.replay.inputs import open_run
 from lidaraudit.replay.prepare import prepare_run
 from lidaraudit.settings.options import Settings

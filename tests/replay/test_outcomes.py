@@ -13,7 +13,7 @@ import torch
 
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
-from lidaraudit.replay.tally import BatchCounter
+from lidaraudit.replay.run import BatchCounter
 from lidaraudit.results.replay import Tally
 from lidaraudit.skeleton.selection import edge_counts
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference

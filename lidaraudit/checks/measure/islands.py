@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lidaraudit.checks.context import CropShape
 from lidaraudit.checks.facts import Island, Islands
 from lidaraudit.checks.measure.points import Cells, Points
+from lidaraudit.spt.transforms.sampling import CropShape
 
 MAX_DOUBTFUL_POINTS = 2_000_000  # beyond this they are thinned, which can only report more islands
 ISLANDS_KEPT = 5

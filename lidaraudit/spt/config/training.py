@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-SPLITS = STAGES = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 WHOLE_CONFIG = (
     "Give SPT's configs folder with your overrides (such as --set experiment=semantic/dales), "
     "or the .hydra/config.yaml of a run."

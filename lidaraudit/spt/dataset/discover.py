@@ -12,7 +12,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 from lidaraudit.spt.dataset import layout, selection
-from lidaraudit.spt.dataset.files import DataFile, Dataset, split_id
+from lidaraudit.spt.dataset.files import DataFile, Dataset, parse_cloud_id
 from lidaraudit.spt.dataset.hashes import choose_hash
 from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, FolderListing, TreePlace, absolute, cloud_place
 
@@ -92,7 +92,7 @@ def discover(
     if not config or not on_disk:
         return dataset
     # In a tree, even the sub-tiles that are named one by one must make whole tiles.
-    tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and split_id(c.id)[0] != c.id)]
+    tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and parse_cloud_id(c.id)[0] != c.id)]
     unknowns = (
         *dataset.unknowns,
         *selection.missing_tiles(dataset, on_disk, _raw_files(root, found), config),
@@ -153,7 +153,7 @@ def _add_folder(top: Path, found: _FoundFiles) -> None:
     _one_root(tiles + clouds)
     found.tiles += tiles
     found.clouds += clouds
-    if all(place is None and split_id(file.id)[0] == file.id for file, place in clouds):
+    if all(place is None and parse_cloud_id(file.id)[0] == file.id for file, place in clouds):
         found.untiled.update(file.path for file, _ in clouds)
     if foreign := sum(
         name.lower().endswith(layout.FOREIGN_SUFFIXES) for names in listing.files.values() for name in names

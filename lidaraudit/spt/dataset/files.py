@@ -55,7 +55,7 @@ class Dataset:
         return replace(self, not_checked=(*self.not_checked, sentence))
 
 
-def split_id(cloud_id: str) -> tuple[str, Tiling]:
+def parse_cloud_id(cloud_id: str) -> tuple[str, Tiling]:
     """The id of the raw tile that a cloud was cut from, and the tiling that cut it."""
     match = _SUBTILE_SUFFIX.search(cloud_id)
     if match and match[1]:
@@ -75,21 +75,21 @@ def subtile_ids(tile_id: str, tiling: Tiling) -> list[str]:
     return [tile_id]
 
 
-def stage_clouds(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
-    """As `clouds_by_stage`, for a replay. Raises when a training epoch cannot be known, or would be empty."""
+def clouds_to_replay(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
+    """As `clouds_by_chain`, for a replay. Raises when a training epoch cannot be known, or would be empty."""
     _refuse_unknown_epochs(dataset, config)
-    clouds = clouds_by_stage(dataset, config)
+    clouds = clouds_by_chain(dataset, config)
     if not clouds["train"]:
         kind = "validation cloud (.h5) for train_on_val" if config.train_on_val else "training cloud (.h5)"
         raise AuditError(" ".join((f"There is nothing to replay: no {kind} was found.", *dataset.not_checked)))
     return clouds
 
 
-def clouds_by_stage(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
+def clouds_by_chain(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
     """The clouds that SPT runs each chain on: "train", "val" and "test". Any of them may have none."""
     clouds: dict[str, tuple[DataFile, ...]] = dict.fromkeys(SPLITS, ())
     for split in SPLITS:
-        chains = stages_of(split, config)
+        chains = chains_run_on(split, config)
         if dataset.listed:  # The list alone says what is trained on.
             chains = ["train"] if split == "train" else [chain for chain in chains if chain != "train"]
         for chain in chains:
@@ -98,7 +98,7 @@ def clouds_by_stage(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple
     return clouds
 
 
-def stages_of(split: str, config: TrainingConfig) -> list[str]:
+def chains_run_on(split: str, config: TrainingConfig) -> list[str]:
     """The chains that SPT runs on the clouds of a split. With `trainval`, say, those of "val" are trained on too."""
     validated = split == ("test" if config.val_on_test else "val")
     trained = validated if config.train_on_val else split == "train" or (split == "val" and config.trainval)
@@ -107,7 +107,7 @@ def stages_of(split: str, config: TrainingConfig) -> list[str]:
 
 def is_confirmed(dataset: Dataset, config: TrainingConfig) -> bool:
     """Whether the user named the training clouds, so that their number is SPT's."""
-    return dataset.listed or all(cloud.path in dataset.named for cloud in clouds_by_stage(dataset, config)["train"])
+    return dataset.listed or all(cloud.path in dataset.named for cloud in clouds_by_chain(dataset, config)["train"])
 
 
 def _refuse_unknown_epochs(dataset: Dataset, config: TrainingConfig) -> None:

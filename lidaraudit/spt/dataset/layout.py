@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
+from lidaraudit.formats.tiles import READERS
 from lidaraudit.results.findings import Finding
 from lidaraudit.settings.values import Severity
 from lidaraudit.spt.config.training import SPLITS
 
-TILE_SUFFIXES = (".las", ".laz")
+TILE_SUFFIXES = tuple(READERS)
 CLOUD_SUFFIXES = (".h5", ".hdf5")
 # SPT's stock datasets come as PLY. They are counted, so that the report can say that they were not read.
 FOREIGN_SUFFIXES = (".ply",)

@@ -13,7 +13,7 @@ from pathlib import Path
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import LIST_FLAGS, WRITE_LIST, Finding, Unknown
 from lidaraudit.spt.config.training import SPLITS, Tiling, TrainingConfig
-from lidaraudit.spt.dataset.files import DataFile, Dataset, clouds_by_stage, split_id, stages_of, subtile_ids
+from lidaraudit.spt.dataset.files import DataFile, Dataset, chains_run_on, clouds_by_chain, parse_cloud_id, subtile_ids
 from lidaraudit.spt.dataset.layout import FOREIGN_SUFFIXES, TILE_SUFFIXES, absolute, tile_place
 from lidaraudit.wording import counted, joined
 
@@ -29,7 +29,7 @@ _TileKey = tuple[str, str]
 
 def keep_tiling(dataset: Dataset, config: TrainingConfig, exempt: Collection[Path]) -> Dataset:
     """Leave out the clouds of other tilings. SPT does not hash the tiling, so a folder keeps all that were tried."""
-    tilings = {cloud.id: split_id(cloud.id)[1] for cloud in dataset.clouds if cloud.path not in exempt}
+    tilings = {cloud.id: parse_cloud_id(cloud.id)[1] for cloud in dataset.clouds if cloud.path not in exempt}
     counts = Counter(tilings.values())
     if config.tiling is None and len(counts) == 1:  # A dataset class can fix its tiling in Python.
         return dataset
@@ -55,7 +55,7 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     unused = frozenset(name[1:].strip() for name in names if name.startswith(UNUSED_MARK))
     for name in (name for name in names if not name.startswith(UNUSED_MARK)):
         # SPT's own lists name raw tiles, each of which stands for all its pieces.
-        ids |= dict.fromkeys([name] if name in kept or split_id(name)[0] != name else subtile_ids(name, tiling))
+        ids |= dict.fromkeys([name] if name in kept or parse_cloud_id(name)[0] != name else subtile_ids(name, tiling))
         if len(ids) > MAX_LISTED:
             raise AuditError(f"{path} stands for more than {MAX_LISTED:,} clouds.")
     training = [replace(by_id[name], split="train") for name in ids if name in by_id]
@@ -68,7 +68,7 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
         for name in ids
         if name not in by_id
     )
-    others = (cloud for cloud in dataset.clouds if cloud.split != "train" and split_id(cloud.id)[0] not in unused)
+    others = (cloud for cloud in dataset.clouds if cloud.split != "train" and parse_cloud_id(cloud.id)[0] not in unused)
     clouds = (*training, *others)
     narrowed = replace(dataset, clouds=clouds, findings=dataset.findings + missing, listed=True, unused=unused)
     unlisted = sum(cloud.split == "train" and cloud.id not in ids for cloud in dataset.clouds)
@@ -77,7 +77,7 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
 
 def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown]:
     """The splits that the run needs and that have no cloud. Only a whole dataset tree must have them all."""
-    clouds = clouds_by_stage(dataset, config)
+    clouds = clouds_by_chain(dataset, config)
     validation = "test clouds, which val_on_test validates on" if config.val_on_test else "validation clouds"
     if not clouds["train"]:
         yield Unknown("The dataset has no training clouds.", f"First {_PREPROCESS}")
@@ -92,7 +92,7 @@ def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown
 def unlisted_validation(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown]:
     """A list of the training clouds must have the validation clouds too, where SPT trains on those."""
     listed = {cloud.id for cloud in dataset.clouds if cloud.split == "train"}
-    trained = {c.id for c in dataset.clouds if c.split != "train" and "train" in stages_of(c.split, config)}
+    trained = {c.id for c in dataset.clouds if c.split != "train" and "train" in chains_run_on(c.split, config)}
     if dataset.listed and trained and listed.isdisjoint(trained):
         setting = "train_on_val" if config.train_on_val else "trainval"
         reason = (
@@ -105,7 +105,7 @@ def missing_tiles(
     dataset: Dataset, on_disk: Sequence[DataFile], raw_files: Sequence[DataFile], config: TrainingConfig
 ) -> Iterator[Unknown]:
     """The raw tiles with no cloud, apart from those that the user's list rules out."""
-    sources = {(cloud.split, split_id(cloud.id)[0]) for cloud in on_disk}
+    sources = {(cloud.split, parse_cloud_id(cloud.id)[0]) for cloud in on_disk}
     needed = _preprocessed_splits(config)
     missing = [
         tile
@@ -127,7 +127,7 @@ def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: Trai
     needed = _preprocessed_splits(config) - ({"train"} if dataset.listed else set())
     pieces: dict[_TileKey, set[str]] = defaultdict(set)
     for cloud in on_disk:
-        if cloud.split in needed and (tile_id := split_id(cloud.id)[0]) not in dataset.unused:
+        if cloud.split in needed and (tile_id := parse_cloud_id(cloud.id)[0]) not in dataset.unused:
             pieces[cloud.split, tile_id].add(cloud.id)
     tiling = _tiling_in_use(on_disk, config)
     suffixes = subtile_ids("", tiling)
@@ -143,13 +143,13 @@ def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: Trai
 
 def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) -> Tiling:
     """The config's tiling, or else the one that all the clouds share."""
-    tilings = {split_id(cloud.id)[1] for cloud in clouds}
+    tilings = {parse_cloud_id(cloud.id)[1] for cloud in clouds}
     return (config and config.tiling) or (tilings.pop() if len(tilings) == 1 else Tiling())
 
 
 def _preprocessed_splits(config: TrainingConfig) -> set[str]:
     """The splits that SPT preprocesses. The training split is always one, even when it trains on another."""
-    return {"train", *(split for split in SPLITS if stages_of(split, config))}
+    return {"train", *(split for split in SPLITS if chains_run_on(split, config))}
 
 
 def _may_be_any_split(tile: DataFile) -> bool:

@@ -17,8 +17,8 @@ from lidaraudit.formats.cloud import Cloud, Histogram, Instances, Ragged
 from lidaraudit.results.findings import Place
 from lidaraudit.skeleton import draws
 from lidaraudit.skeleton.batches import CloudTraits
+from lidaraudit.skeleton.chain import Trace
 from lidaraudit.skeleton.ragged import Workspace, pick
-from lidaraudit.skeleton.trace import Trace
 
 ListsT = TypeVar("ListsT", bound="Lists")
 

@@ -46,6 +46,13 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def positive(value: Any) -> float | None:
+    """The value, or the first of a list that has one for each level, when it is a usable number above 0."""
+    if isinstance(value, list | tuple) and value:
+        value = value[0]
+    return float(value) if isinstance(value, int | float) and 1e-12 < value < 1e12 else None
+
+
 def as_list(value: Any, single: type = str) -> Any:
     """As SPT's constructors do: a single value goes into a list, and anything else stays as it is."""
     return [value] if isinstance(value, single) else value

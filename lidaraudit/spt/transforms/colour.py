@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lidaraudit.spt.transforms.base import Transform, listed, takes
+from lidaraudit.spt.transforms.base import Transform, listed, positive, takes
 from lidaraudit.spt.transforms.lazy import tensors, torch
-from lidaraudit.spt.transforms.preprocessing import positive
 
 _CONTRAST = takes(p=0.2, blend=None, x_idx=None)
 _DROP = takes(p=0.2, x_idx=None)

@@ -15,6 +15,7 @@ from lidaraudit.spt.transforms.base import (
     as_list,
     feature_names,
     listed,
+    positive,
     printed_indices,
     require,
     takes,
@@ -42,13 +43,6 @@ class GroundFilter:
     """Those that are less than this far above the lowest."""
     grid: float | None
     """Only one in each XY cell of this size."""
-
-
-def positive(value: Any) -> float | None:
-    """The value, or the first of a list that has one for each level, when it is a usable number above 0."""
-    if isinstance(value, list | tuple) and value:
-        value = value[0]
-    return float(value) if isinstance(value, int | float) and 1e-12 < value < 1e12 else None
 
 
 class SampleXYTiling(Transform):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 from lidaraudit.results.findings import Place
 from lidaraudit.spt.config.training import Step
-from lidaraudit.spt.transforms.base import Transform, UnmodelledError, listed, takes
+from lidaraudit.spt.transforms.base import Transform, UnmodelledError, listed, positive, takes
 from lidaraudit.spt.transforms.lazy import actions, crops, engine, sampling
 
 MAX_CROPS = 100_000
@@ -16,6 +17,15 @@ MAX_BOUND = 1_000_000
 
 _CROP = takes(i_level=1, k=1, by_size=False, by_class=False, use_batch=True, disjoint=False)
 _OUT_OF_RANGE = "IndexError: list index out of range"
+
+
+@dataclass(frozen=True)
+class CropShape:
+    """The radius crop of the training chain."""
+
+    radius: float
+    flat: bool = False
+    """It is a cylinder, so distances are in XY alone."""
 
 
 class SampleSubNodes(Transform):
@@ -111,6 +121,12 @@ class SampleRadiusSubgraphs(_Subgraphs):
         radius = min(self.number("r"), crops.MAX_RADIUS)
         nearest = self.integer("k_max", 1) if self.generation == 3 else None
         return crops.RadiusCrop(draw, disjoint, radius, nearest, self.flag("cylindrical"))
+
+    def shape(self) -> CropShape | None:
+        """What each crop takes in, for the scan. None when the step does not crop. It never raises."""
+        radius = positive(self["r"])
+        active = positive(self["k"]) and self["i_level"] is not None
+        return CropShape(radius, bool(self["cylindrical"])) if radius and active else None
 
 
 class SampleKHopSubgraphs(_Subgraphs):
