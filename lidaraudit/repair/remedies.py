@@ -15,7 +15,6 @@ from lidaraudit.repair.variants import (
     ROUGH_PRECISION,
     keeping_links,
     rough_forecast,
-    uninterrupted,
     up_to_level,
     variant,
 )
@@ -75,7 +74,7 @@ class _Remedies:
         yield from self._exclude()
 
     def _forecast(self, run: PreparedRun) -> RiskResult:
-        return uninterrupted(rough_forecast(run, max(run.inputs.settings.precision, ROUGH_PRECISION)))
+        return rough_forecast(run, max(run.inputs.settings.precision, ROUGH_PRECISION))
 
     def _measured(self, name: str, kind: RemedyKind, summary: str, change: str, run: PreparedRun) -> Remedy:
         after = self._forecast(run)

@@ -52,7 +52,7 @@ def keeping_links(run: PreparedRun) -> PreparedRun:
 def rough_forecast(run: PreparedRun, precision: float = ROUGH_PRECISION) -> RiskResult:
     """With a tenth of the work, and no map of the centres."""
     settings = evolve(run.inputs.settings, precision=precision, effort=run.inputs.settings.effort * _ROUGH_EFFORT)
-    return forecast(replace(run, inputs=replace(run.inputs, settings=settings)), map_centres=False)
+    return uninterrupted(forecast(replace(run, inputs=replace(run.inputs, settings=settings)), map_centres=False))
 
 
 def uninterrupted(result: RiskResult) -> RiskResult:

@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
+from lidaraudit.risk.estimate import Estimator
 from tests.cli.running import CONFIG, REPORTED, damaged, spawn
 from tests.paths import SYNTHETIC
 from tests.repair.tiles import contents, names_in
@@ -151,3 +153,19 @@ def test_what_cannot_be_done_is_refused(options, complaint):
     with pytest.raises(api.AuditError, match=complaint):
         api.fix(root / "processed", **QUICK, **options)
     assert (names_in(), names_in("data")) == (["data"], ["lidar"])
+
+
+def test_ctrl_c_while_two_prunings_are_compared_writes_nothing(monkeypatch):
+    root, run = tree(train=REPORTED), Estimator.run
+    estimates = count()
+
+    def second_is_interrupted(estimator):
+        if next(estimates) == 1:
+            raise KeyboardInterrupt
+        run(estimator)
+
+    monkeypatch.setattr(Estimator, "run", second_is_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        api.fix(root, config=CONFIG, out="out", effort=0.1)
+
+    assert not Path("out").exists()
