@@ -15,8 +15,8 @@ def _seconds_per_batch(paths: list[Path], config: Path, epochs: int) -> float:
     """Once the run is under way, as SPT's figure is: the first epoch, which also checks each cloud, is left out."""
     times: dict[int, float] = {}
 
-    def progress(prepared: str, done: int, total: int) -> None:
-        if prepared == "Replaying train":
+    def progress(stage: str, done: int, total: int) -> None:
+        if stage == "Replaying train":
             times.setdefault(done, time.perf_counter())
 
     result = api.replay(

@@ -252,7 +252,7 @@ def _is_fatal(error: BaseException | None) -> bool:
 
 
 @dataclass
-class Job:
+class BatchJob:
     """Everything that is needed to run one batch, and to run it again."""
 
     run: Callable[[Any], Any]
@@ -321,7 +321,9 @@ def _kind(failure: Mapping[str, Any] | None) -> str:
     return f"{failure['outcome']}-{failure['exception'].partition(':')[0] or 'silent'}" if failure else "ok"
 
 
-def datamodule_job(datamodule: Any, hook: Callable[..., Any], device: torch.device, stage: str, index: int = 0) -> Job:
+def datamodule_job(
+    datamodule: Any, hook: Callable[..., Any], device: torch.device, stage: str, index: int = 0
+) -> BatchJob:
     """The job of a datamodule's `on_after_batch_transfer`."""
 
     def move(clouds: list[Any]) -> Any:
@@ -330,7 +332,7 @@ def datamodule_job(datamodule: Any, hook: Callable[..., Any], device: torch.devi
     chains = [getattr(datamodule, f"on_device_{split}_transform", None) for split in SPLITS]
     dataset = getattr(datamodule, f"{SPLIT_OF_STAGE[stage]}_dataset", None)
     tracked = dataset if isinstance(dataset, Tracked) else None
-    return Job(lambda clouds: hook(clouds, index), chains, device, stage, tracked, move, datamodule)
+    return BatchJob(lambda clouds: hook(clouds, index), chains, device, stage, tracked, move, datamodule)
 
 
 def config_text(datamodule: Any) -> str:
@@ -420,7 +422,7 @@ class Guard(pl.Callback):
             self.rank = torch.distributed.get_rank()
         return GuardedTransform(self, transform, collate, dataset, stage, datamodule)
 
-    def process(self, job: Job, clouds: Any) -> Any:
+    def process(self, job: BatchJob, clouds: Any) -> Any:
         """The chain's output for this batch, or for the clouds that replaced it."""
         split = SPLIT_OF_STAGE[job.stage]
         counts, sources = self._counts[split], _sources(clouds) if job.dataset is not None else []
@@ -492,7 +494,7 @@ class Guard(pl.Callback):
         self._counts[split].update(keys)
         self._total.update(keys)
 
-    def _stand_ins(self, job: Job, sources: Sequence[Source], seed: int) -> Iterator[Any]:
+    def _stand_ins(self, job: BatchJob, sources: Sequence[Source], seed: int) -> Iterator[Any]:
         """Batches of other clouds. Once those are spent, the batch's own clouds one at a time."""
         assert job.dataset is not None
         own = [source.item for source in sources]
@@ -519,7 +521,7 @@ class Guard(pl.Callback):
             self._said.add(key)
             log.warning("lidaraudit guard, rank %d: %s", self.rank, message)
 
-    def _record(self, job: Job, record: dict[str, Any]) -> None:
+    def _record(self, job: BatchJob, record: dict[str, Any]) -> None:
         paths = [cloud["path"] for cloud in record["clouds"]]
         rates = {i: self._total["cloud", paths[i]] / (self._total["seen", paths[i]] or 1) for i in record["suspects"]}
         blamed = max(rates, key=rates.__getitem__, default=None)
@@ -632,5 +634,5 @@ class GuardedTransform:
             moved = [cloud if device.type == "cpu" else cloud.to(device) for cloud in loaded]
             return moved if isinstance(clouds, (list, tuple)) else moved[0]
 
-        job = Job(run, [self.transform], device, self.stage, self.dataset, move, self.datamodule)
+        job = BatchJob(run, [self.transform], device, self.stage, self.dataset, move, self.datamodule)
         return self.guard.process(job, clouds)

@@ -77,7 +77,7 @@ def test_every_module_and_class_says_what_it_is_for():
 
 
 def test_no_class_name_means_two_things():
-    names = Counter(each.name for module in MODULES.keys() - {"lidaraudit.guard"} for each in classes(module))
+    names = Counter(each.name for module in MODULES for each in classes(module))
     assert [name for name, count in names.items() if count > 1] == []
 
 

@@ -14,10 +14,15 @@ _PER_NODE = re.compile(
 )
 
 
+def widens_integers(generation: int) -> bool:
+    """Whether SPT turns every integer array into int64 as it loads a cloud."""
+    return generation == 2
+
+
 def loader_faults(cloud: Cloud) -> Iterator[Fault]:
     """What SPT's `NAG.load`, or the batching after it, raises on."""
     yield from cloud.storage_faults
-    if cloud.layout.generation == 3:  # SPT 2 widens every integer as it loads
+    if not widens_integers(cloud.layout.generation):
         yield from wide_unsigned_faults(cloud)
 
 

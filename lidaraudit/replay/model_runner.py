@@ -118,6 +118,14 @@ class _SplitRunner:
         self._seen_in_full: set[int] = set()
 
     def run(self) -> Generator[BatchResults, None, None]:
+        try:
+            yield from self._run_chunks()
+            if not self._failed_in_full:
+                self._notes.unknowns += [self._idle_step(*each) for each in self._spot_check.try_idle_steps()]
+        finally:
+            self._full.release()
+
+    def _run_chunks(self) -> Generator[BatchResults, None, None]:
         prepared, executor = self.prepared, self._inputs.executor
         chunker = Chunker(prepared.schedule, self._inputs.passes(prepared.split))
         remotely = partial(judge_on_worker, recipe=EngineRecipe.of(prepared, executor.device, self._settings.memory))
@@ -133,9 +141,6 @@ class _SplitRunner:
                 else:  # counting takes time too, but runs on real tensors say nothing about the next chunk
                     counting = 0 if self._settings.full or not chunk.first else time.perf_counter() - began
                     chunker.pace(len(chunk.specs), judged.seconds + counting, _SECONDS_PER_CHUNK)
-        if not self._failed_in_full:
-            self._notes.unknowns += [self._idle_step(*each) for each in self._spot_check.try_idle_steps()]
-        self._full.release()
 
     def _idle_step(self, name: str, failure: Failure | None) -> Unknown:
         harm = failure and f"it fails when it does: {failure.exception or f'{failure.key} is not finite'}"

@@ -21,6 +21,7 @@ from lidaraudit.risk.importance_sampling import (
 from lidaraudit.risk.patches import patcher_for
 from lidaraudit.risk.strata import Stratum
 from lidaraudit.risk.thinning import LEAST, Thinning, thinning_of
+from lidaraudit.skeleton.links import leaves_out_a_cloud
 
 NEGLIGIBLE = 1e-10
 """Failures per epoch that are not worth any more work."""
@@ -207,13 +208,11 @@ def _formula_for(distribution: BatchDistribution, thinning: Thinning, prepared: 
     overlap = not crop.disjoint and most_in_a_cloud > 1
     power = 1 / k if overlap and batch_wide else 1
     formula = _BoundFormula(distribution, thinning, slots, power, batch_wide, joined=overlap and not batch_wide)
-    if not prepared.engine.chain.traits.rules.loses_links:
+    if not prepared.engine.chain.traits.rules.loses_links or leaves_out_a_cloud(k, width, disjoint=crop.disjoint):
         return formula
-    # SPT 3 loses links when one selection covers the whole batch. Each disjoint crop is a selection of its own.
+    # SPT 3 loses links when one selection covers the whole batch.
     if width == 1 and (crop.disjoint or k == 1):
         return replace(formula, cover="any")
-    if crop.disjoint or k < width:  # every selection leaves out a whole cloud
-        return formula
     if k == width:
         return replace(formula, cover="all")
     crops = k - width + 1 if batch_wide else most_in_a_cloud

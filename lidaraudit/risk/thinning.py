@@ -24,7 +24,7 @@ from torch import Tensor
 from lidaraudit.replay.prepare import PreparedSplit
 from lidaraudit.skeleton.actions import NodeBounds, NodeDraw
 from lidaraudit.skeleton.batches import Batches
-from lidaraudit.skeleton.links import top_nodes_needed
+from lidaraudit.skeleton.links import can_restore_earlier_losses, top_nodes_needed
 from lidaraudit.skeleton.ragged import arange, pick, where
 from lidaraudit.skeleton.selection import edges_of
 from lidaraudit.skeleton.shortcut import ChainShape
@@ -129,8 +129,8 @@ def thinning_of(prepared: PreparedSplit) -> Thinning | None:
         return None
     selects_before_crop = any(action.selects_nodes for _, action in shape.before)
     is_local, level = shape.has_local_crop, shape.crop.draw.level if shape.crop else 1
-    if traits.rules.loses_links and selects_before_crop and not (is_local and level == 1):
-        return None  # nothing gives SPT 3 its links back
+    if traits.rules.loses_links and selects_before_crop and not can_restore_earlier_losses(level, is_local=is_local):
+        return None
     draws = tuple(_possible_draws(shape, prepared))
     if (level > 1 and not is_local) or not _edge_draws_are_safe(shape, draws):
         return None

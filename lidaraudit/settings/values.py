@@ -36,7 +36,9 @@ def text(value: Any) -> str:
 def path(value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in os.fspath(value):
         raise ValueError("a path")
-    return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on a file named "~old")
+    found = Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on a file named "~old")
+    # Path drops the dot of "./~/x", and a second reading would take that for the home folder.
+    return found.absolute() if os.path.expanduser(found) != str(found) else found  # noqa: PTH111
 
 
 def switch(value: Any) -> bool:

@@ -101,6 +101,16 @@ def may_cover(core: Tensor, xy: Tensor, radius: Tensor | float) -> Tensor:
     return ((xy - core[:, :2] <= reach) & (core[:, 2:] - xy <= reach)).all(1)
 
 
+def can_restore_earlier_losses(level: int, *, is_local: bool) -> bool:
+    """Whether a crop can give back the links that a selection before it lost."""
+    return is_local and level == 1
+
+
+def leaves_out_a_cloud(crops: Tensor | int, clouds: Tensor | int, *, disjoint: bool) -> Tensor | bool:
+    """Whether every selection of a batch's crops misses a whole cloud. Each disjoint crop is a selection of its own."""
+    return clouds > 1 if disjoint else crops < clouds
+
+
 def crops_restore_links(
     batches: Batches, centres: Centres, radius: float, *, disjoint: bool, per_cloud: bool
 ) -> Tensor:
@@ -109,9 +119,8 @@ def crops_restore_links(
     starts, clouds = bounds(centres.batch, len(batches)), batches.part_bounds.diff()
     covering = run_sums(may_cover(pick(batches.skeletons.core, centres.cloud), xy, radius), starts)
     crops = starts.diff()
-    if disjoint:
-        return (clouds > 1) | (covering == 0)
-    return (crops < clouds) | ((crops == clouds) & (covering < crops) & per_cloud)
+    leaves_out_a_node = covering == 0 if disjoint else (crops == clouds) & (covering < crops) & per_cloud
+    return leaves_out_a_node | leaves_out_a_cloud(crops, clouds, disjoint=disjoint)
 
 
 class LevelDraw(Protocol):

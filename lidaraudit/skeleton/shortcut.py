@@ -20,12 +20,15 @@ from lidaraudit.skeleton.actions import (
 )
 from lidaraudit.skeleton.batches import Batches
 from lidaraudit.skeleton.chain import Chain
-from lidaraudit.skeleton.crops import Copies, Crop, FoundNodes, RadiusCrop, Searches
+from lidaraudit.skeleton.crops import Copies, Crop, FoundNodes, HopCrop, RadiusCrop, Searches
 from lidaraudit.skeleton.draws import NODES
 from lidaraudit.skeleton.links import crops_restore_links, links_survive
 from lidaraudit.skeleton.ragged import arange, pick, where
 from lidaraudit.skeleton.selection import has_edges
 from lidaraudit.skeleton.skeletons import Skeletons
+
+# The proofs rest on what each of these does. Any other kind of crop, even a subclass, gets no proof.
+_KNOWN_CROPS = (Crop, Copies, RadiusCrop, HopCrop)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class ChainShape:
         before = tuple(takewhile(lambda each: each[1].keeps_superpoints, actions))
         after = [(step, action) for step, action in actions[len(before) :] if action.selects_nodes or action.only_edges]
         crop_step, crop = -1, None
-        if after and isinstance(first := after[0][1], Crop):
+        if after and isinstance(first := after[0][1], Crop) and type(first) in _KNOWN_CROPS:
             crop_step, crop = after.pop(0)[0], first
         node_draws: list[tuple[int, NodeDraw]] = []
         edge_draws = []

@@ -120,7 +120,7 @@ class Driver:
         sources = [guard.Source(cloud["path"], i, cloud["load_seed"]) for i, cloud in enumerate(clouds)]
         loaded = []
         for source in sources:
-            loading = guard.Job(lambda source: job.dataset.load(source.item, source.seed), (), self.device, stage)
+            loading = guard.BatchJob(lambda source: job.dataset.load(source.item, source.seed), (), self.device, stage)
             attempt = loading.attempt(source, seed)
             if attempt.error:
                 failure = {**attempt.failure(), "step": "the dataset", "raised_in": "the dataset"}

@@ -14,6 +14,7 @@ from torch_geometric.data import Data
 
 from lidaraudit.errors import StepError
 from lidaraudit.formats.cloud import Cloud, Histogram, Instances, Ragged
+from lidaraudit.formats.faults import widens_integers
 from lidaraudit.results.findings import Place
 from lidaraudit.skeleton import draws
 from lidaraudit.skeleton.batches import CloudTraits
@@ -193,7 +194,7 @@ def load_levels(cloud: Cloud, traits: CloudTraits, device: torch.device) -> dict
             return (Overlaps if isinstance(value, Instances) else Lists)(tensor(value.sizes, widen=True), columns)
         if key in COLOURS:
             return byte_colours(tensor(value, widen=False))
-        return tensor(value, widen=traits.rules.generation == 2 or key in INDICES)
+        return tensor(value, widen=widens_integers(traits.rules.generation) or key in INDICES)
 
     return {at: _data({key: loaded(key, value) for key, value in keys.items()}) for at, keys in cloud.levels.items()}
 
