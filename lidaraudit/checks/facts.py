@@ -91,10 +91,13 @@ class TileFacts:
     header_faults: tuple[str, ...]
     dimensions: frozenset[str]
     classes: dict[int, int] = field(default_factory=dict)
+    """The number of points with each class code."""
     greatest: dict[str, int] = field(default_factory=dict)
     """The greatest value of each dimension that the config uses."""
     constant: frozenset[str] = frozenset()
+    """Those of the same dimensions that have one value at every point."""
     saturated: int = 0
+    """The number of points with an intensity far above the config's `max_intensity`."""
     decoder_fault: str = ""
     duplicates: int | None = None
     """None when there are plainly too few to matter."""

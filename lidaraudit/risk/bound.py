@@ -122,7 +122,7 @@ class _BoundFormula:
     slots: np.ndarray
     """For each crop, its cloud's place in the batch. All 0 when `batch_wide`. With no crop, a cloud counts as one."""
     power: float
-    """For each crop bound. Joined batch-wide crops may all overlap, so each counts as a root. Copies each count."""
+    """The exponent of each crop bound: 1 / k when all k crops may overlap, or else the copies of a cloud."""
     batch_wide: bool = False
     """The centres come from the whole batch (`use_batch: false`), not from one cloud after another."""
     joined: bool = False
@@ -136,9 +136,10 @@ class _BoundFormula:
         """The bound on losing edges, then any on covering a cloud, each with roughly how it divides among the cells."""
         crops, crop_bounds = np.bincount(self.slots), self._crop_bounds(cells)  # `crops` are counted by slot
         factor = self.thinning.factor * self.thinning.centre_factor
-        if self.joined:  # the last cloud's extra crops only add edges
-            return [self._term(cells, CellRanking(cells, crop_bounds, crops[0]).parts, 1, len(crops), factor)]
-        factor *= cells.means(crop_bounds).max() ** (crops[-1] - crops[0])  # for the last cloud's extra crops
+        # When k is not a multiple of the batch size, the last cloud gets the remainder as extra crops.
+        if self.joined:  # the extra crops only add edges
+            return [self._term(cells, CellRanking(cells, crop_bounds, crops[0]).integral, 1, len(crops), factor)]
+        factor *= cells.means(crop_bounds).max() ** (crops[-1] - crops[0])  # for the extra crops
         factor *= self.distribution.width if self.batch_wide else 1
         terms = [self._term(cells, crop_bounds, crops[0], len(crops), factor)]
         if self.cover == "any":
@@ -183,7 +184,7 @@ class _BoundFormula:
         if self.batch_wide:
             score += np.log(largest_shares(cells.sizes, self.distribution.width))
         bound = self.distribution.per_epoch * factor * math.exp(self.distribution.log_mean(score, clouds))
-        # The division only guides the refinement. A cloud's part is roughly the chance that a failing batch has it.
+        # The split among cells only guides the refinement. A cloud's share is about its chance to be in a failure.
         others = np.logaddexp.reduce(np.sort(score)[: len(score) - clouds + 1])
         by_cloud = np.exp(np.minimum(score - others, 0)) / (means * cells.sizes)
         return bound, bound * by_cloud[cells["cloud"]] * values * cells["count"] * ~self._always_1(cells)

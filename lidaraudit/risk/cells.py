@@ -153,13 +153,14 @@ class CellRanking:
         """For each cell, the centres of its cloud that are in it or ranked before it."""
         self.centres_down_to[self._order] = self._ends - self._starts[cells["cloud"]]
         share = self.centres_down_to / cells.sizes[cells["cloud"]]
-        step, self.parts = np.empty_like(crop_bounds), np.empty_like(crop_bounds)
+        step = np.empty_like(crop_bounds)
+        self.integral = np.empty_like(crop_bounds)
         """A value for each cell, whose mean over a cloud's centres is the integral."""
         # Cloud by cloud, since a running sum over them all would round away the smallest bounds.
         for own in np.split(self._order, np.flatnonzero(np.diff(cells["cloud"])) + 1):
             step[own] = -np.diff(crop_bounds[own], append=0)
-            self.parts[own[::-1]] = np.cumsum((step[own] * share[own] ** (crops - 1))[::-1])
-        self.thresholds = step * share ** (crops - 1) * self.centres_down_to / cells["count"]
+            self.integral[own[::-1]] = np.cumsum((step[own] * share[own] ** (crops - 1))[::-1])
+        self.threshold_weights = step * share ** (crops - 1) * self.centres_down_to / cells["count"]
         """Values with the same mean. Each cell has the part of the integral in which it is the last one above `t`."""
 
     def at(self, cloud: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

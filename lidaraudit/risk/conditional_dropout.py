@@ -45,6 +45,7 @@ WEIGHT_UNIT = 1 << 30
 _FREE, _DROPPED, _KEPT = range(3)  # the fates
 # What a random number is for. These follow the purposes in `skeleton.draws`, so that no two uses share one.
 _OWN_FATE, _FIRST_LOST, _FIRST_SURVIVOR, _TARGET, _WHICH_DRAW = range(8, 13)
+_TIME_STEPS = 256  # in each unit of a race, since scaled gaps are summed as integers
 
 
 class DropoutRatios:
@@ -235,8 +236,9 @@ class _ConditionedDraw(Action):
         """For each batch, 0 unless the draw surely drops only nodes that the thinning drops. Else one over that chance.
 
         A draw by weight is an exponential race, and the last nodes to finish are dropped. The thinning drops those too
-        if the race is slow enough. Its speed is measured so as not to depend on the order of finishing, which is why
-        leaving out the fast races adds no bias.
+        if the race is slow enough. With r nodes left, the next gap is exponential, and its rate is their total weight.
+        Scaled by that weight over r + kinds, it has the same distribution in every order of finishing. So the sum of
+        the scaled gaps says nothing about which nodes are dropped, and leaving out the fast races adds no bias.
         """
         action, level = self.draw.action, self.draw.action.level
         nodes, batch, starts = batches.counts(level), batches.batch_of(level), batches.row_bounds(level)
@@ -249,9 +251,9 @@ class _ConditionedDraw(Action):
         finished = torch.cat([extra.new_zeros(1), extra.cumsum(0)])
         left, extra_left = pick(nodes, batch) - place, pick(pick(finished, starts[1:]), batch) - finished[:-1]
         pace = (left + extra_left.double() / WEIGHT_UNIT) / (left + kinds)
-        lasted = run_sums((gap * pace * 256).long() * (left >= pick(dropped, batch)), starts)
+        lasted = run_sums((gap * pace * _TIME_STEPS).long() * (left >= pick(dropped, batch)), starts)
         threshold = key.new_tensor([min(int(self.draw.kept * draws.KEYS), draws.KEYS - 1)])
-        slow = lasted >= draws.race(threshold, weight.new_ones(1)) * 256
+        slow = lasted >= draws.race(threshold, weight.new_ones(1)) * _TIME_STEPS
         n, d = nodes.cpu().numpy(), dropped.clamp(min=1).cpu().numpy()
         chance = weight.new_tensor(betainc(d + kinds, np.maximum(n - d + 1, 1), 1 - self.draw.kept))
         return torch.where(dropped > 0, torch.where(slow, 1 / chance, 0), 1)

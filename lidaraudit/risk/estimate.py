@@ -21,7 +21,7 @@ from lidaraudit.spt.config.training import SPLITS
 
 # The most work at an effort of 1: on looking for a first crash, on measuring the rate, and on reaching a verdict.
 _LOOKING, _MEASURING, _DECIDING = 10_000_000, 100_000_000, 400_000_000
-_BOUNDING = 100_000_000  # the part of the last that may go into tightening the bound, in place of trials
+_BOUNDING = 100_000_000  # the part of _DECIDING that may go into tightening the bound, in place of trials
 _LEAST_ROUND = 100_000  # less work than this would take as long
 _FIRST_TRIALS = 16
 _FEWEST_EPOCHS = 64
@@ -193,7 +193,7 @@ class Estimator:
         cost = schedule.per_epoch * self._costs.typical_plain(min(schedule.batch_size, schedule.dealt))
         epochs, crashed = int(min(wanted, _MEASURING * self._effort / cost)), 0
         if epochs * estimate.per_epoch().high * min(estimate.rate().estimate, 1) ** 2 < 1:
-            return  # too few to improve on the rate
+            return  # the count's relative error would be above the rate, which is about the error that it removes
         for first, specs in schedule.blocks(epochs):
             failures = self._prepared.engine.failures(specs)
             crashed += len({each.spec // schedule.per_epoch for each in failures if not each.failure.silent})

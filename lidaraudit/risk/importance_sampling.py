@@ -95,7 +95,7 @@ class WholeCloudStratum(_ImportanceStratum):
         return Proposal(clouds, None, np.exp(self._log_total(score, width) - score[clouds].sum(1)))
 
     def _log_total(self, score: np.ndarray, scored: int) -> float:
-        """Less a batch's own score, this is the logarithm of the weight for drawing its clouds."""
+        """The logarithm of the weight for drawing a batch's clouds is this, minus the batch's score."""
         return math.log(self.distribution.per_epoch) + self.distribution.log_mean(score, scored)
 
 
@@ -130,7 +130,7 @@ class JoinedCropStratum(WholeCloudStratum):
     def _propose(self, random: np.random.Generator, count: int) -> Proposal:
         crops = np.bincount(self.slots)
         ranking = CellRanking(self.cells, self.crop_bounds, crops[0])
-        thresholds = _CentreSampler(self.cells, ranking.thresholds)
+        thresholds = _CentreSampler(self.cells, ranking.threshold_weights)
         score = np.log(thresholds.means)
         clouds = self.distribution.draw(random, count, score, len(crops))
         cloud, regular = clouds[:, self.slots], len(crops) * crops[0]

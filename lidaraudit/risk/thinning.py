@@ -69,7 +69,10 @@ class Thinning:
 
     @property
     def centre_factor(self) -> float:
-        """SPT's weights make a choice of centres at most this much likelier. Their parts above 1 sum to `kinds`."""
+        """SPT's weights make a choice of centres at most this much likelier.
+
+        Each weight is 1 plus an extra. The extras sum to at most `kinds`, which counts `by_size` and `by_class`.
+        """
         crop = self.shape.crop
         return math.exp(crop.draw.weights.kinds) if crop and crop.is_local else 1.0
 
@@ -82,6 +85,7 @@ class Thinning:
         """The crop bound for each batch, which holds one crop or a patch of one.
 
         A crop with few top-level nodes gets a higher bound, so that any batch with too few has a bound of 1 or more.
+        See "Add SPT 3's lost links" in docs/risk.md.
         """
         loss, top_nodes = edge_loss(crops, self.keeps), crops.counts(crops.traits.top).double()
         bounds = torch.stack([loss.best(level)[0] for level in crops.levels]).amax(0).clamp(min=LEAST)
@@ -171,19 +175,21 @@ def _edge_draws_are_safe(shape: ChainShape, draws: tuple[IndependentDraw, ...]) 
 
 
 def _dependence_factor(ratio: float, kinds: int) -> float:
-    """For one draw, which drops that ratio of any n nodes, with that many kinds of weight.
+    """How many times likelier one of SPT's draws is to empty a level than its thinning is, at most.
 
-    The draw can be coupled with its thinning, so that it drops only nodes that the thinning drops too. That succeeds
-    with at least the chance that Binomial(n + kinds, ratio) reaches floor(n * ratio) + kinds. This is one over the
-    least such chance.
+    The draw drops that ratio of any n nodes, with that many kinds of weight. It can be coupled with its thinning, so
+    that it drops only nodes that the thinning drops too. That succeeds with at least the chance c that
+    Binomial(n + kinds, ratio) reaches floor(n * ratio) + kinds. Dropping more never restores an edge, so the factor is
+    1 / c, for the n with the least c.
     """
     if not kinds:
         return 2  # a binomial's median is at least the floor of its mean
     dropped = np.arange(1, _EXACT_DROPS + 1)
-    fewest = np.floor(dropped / max(ratio, 1e-12)).astype(np.int64)  # the worst n for each count
+    fewest = np.floor(dropped / max(ratio, 1e-12)).astype(np.int64)  # the least n for each count has the least c
     # Beyond those, the chance is a half less at most `kinds` values of the binomial, each below its peak.
     peak = 1 / math.sqrt(_EXACT_DROPS * (1 - ratio))
     least = min(betainc(dropped + kinds, fewest - dropped + 1, max(ratio, 1e-12)).min(), 0.5 - kinds * peak)
+    # As the ratio nears 1, that estimate by the peak is too low to use, so a floor on c takes over.
     return 1 / max(float(least), math.exp(-kinds) / 2)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lidaraudit.errors import AuditError
 from lidaraudit.settings.file import find_settings, load_settings, merge_settings
-from lidaraudit.settings.options import OPTIONS, read_values
+from lidaraudit.settings.options import OPTIONS, Settings, read_values
 from tests.paths import ROOT
 
 CLEAN = """\
@@ -109,6 +109,12 @@ def test_a_file_cannot_send_output_out_of_its_folder(key, target):
     Path("team/link").symlink_to(Path.cwd())
     with pytest.raises(AuditError, match=f"give --{key}"):
         load(f'{key} = "{target}"', "team/lidaraudit.toml")
+
+
+@pytest.mark.parametrize("key", ["out", "geojson"])
+def test_a_folder_with_the_name_of_a_tilde_never_becomes_the_home_folder(key):
+    stored = load(f'{key} = "./~/x"')
+    assert getattr(Settings(**read_values(stored, OPTIONS)), key).absolute() == Path.cwd() / "~" / "x"
 
 
 def test_what_is_given_wins():

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from lidaraudit import guard
 from tests.cuda.jobs import JOBS, on_cpu, outcome
-from tests.replay.support import FEATURES, city, clouds, stage_of, step, stock_chain
+from tests.replay.support import FEATURES, city, clouds, prepared_split, step, stock_chain
 from tests.replay.test_same_batches import CHAINS, each_layout
 from tests.transforms.rig import CASES, cloud, replay, run_batches
 
@@ -38,7 +38,7 @@ def test_auto_takes_the_gpu():
 @pytest.mark.parametrize("name", [*CHAINS, "shortcut"])
 def test_cuda_gives_the_verdicts_of_the_cpu(layout, name):
     paths = [city(layout, "city.h5", top_edges=0.03)] if name == "shortcut" else clouds(layout, "sliver", "lake")
-    stages = [stage_of(paths, CHAINS.get(name, stock_chain(r=90)), device=device) for device in ("cpu", "cuda")]
+    stages = [prepared_split(paths, CHAINS.get(name, stock_chain(r=90)), device=device) for device in ("cpu", "cuda")]
     on_cpu, on_cuda = (prepared.engine.failures(prepared.schedule.specs(0, 600)) for prepared in stages)
     assert on_cpu
     assert on_cuda == on_cpu

@@ -46,7 +46,7 @@ def replayed(paths, chain, **options):
     return api.replay(paths, config=write_config(chain, len(paths)), batching="sequential", **options).replay
 
 
-def stage_of(paths, chain, **options):
+def prepared_split(paths, chain, **options):
     config, chosen = load_config(write_config(chain, len(paths))), Settings(batching="sequential", **options)
     with open_run(discover(paths, config=config), config, chosen) as inputs:
         return prepare_run(inputs).by_split["train"]

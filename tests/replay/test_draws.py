@@ -11,7 +11,7 @@ from lidaraudit.skeleton.actions import CapNodes, DropNodes
 from lidaraudit.skeleton.ragged import Workspace, smallest
 from lidaraudit.skeleton.sampling import size_score
 from lidaraudit.skeleton.skeletons import Ball
-from tests.replay.support import city, stage_of
+from tests.replay.support import city, prepared_split
 
 STREAMS = draws.branch(draws.root(7), torch.arange(60_000))
 
@@ -70,7 +70,7 @@ def test_size_scores_do_not_hang_on_the_last_bits_of_pow():
 @pytest.mark.parametrize("axes", [2, 3])
 @pytest.mark.parametrize("level", [1, 3])
 def test_the_index_finds_what_a_full_search_does(level, axes):
-    skeleton = stage_of([city("spt3", "city.h5")], []).engine.skeletons.levels[level]
+    skeleton = prepared_split([city("spt3", "city.h5")], []).engine.skeletons.levels[level]
     pos, generator = skeleton.positions(torch.arange(int(skeleton.count))), torch.Generator().manual_seed(0)
     centre = pos[torch.randint(len(pos), (40,), generator=generator)]
     squared = sum((pos[None, :, axis] - centre[:, None, axis]) ** 2 for axis in range(axes))

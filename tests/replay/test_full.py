@@ -20,9 +20,9 @@ from tests.transforms.rig import (
     LOOPS,
     changed,
     cloud,
+    prepared_split,
     replay,
     run_batches,
-    stage_of,
     step,
     with_grey_green,
 )
@@ -97,7 +97,7 @@ def test_reproduce_runs_a_failure_of_the_skeleton_in_full(generation):
 
 
 def test_a_verdict_that_the_real_tensors_contradict_is_owned_up_to():
-    prepared, config = stage_of([cloud("town_a")], WHOLE)
+    prepared, config = prepared_split([cloud("town_a")], WHOLE)
     run = full.FullRun("train", prepared.sources, prepared.engine, config)
     assert run.run(prepared.schedule.specs(0, 1), Failure("edgeless", 3, "", "", "")) is None
     assert "has edges on the real tensors" in run.not_checked[0]

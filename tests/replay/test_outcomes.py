@@ -17,7 +17,7 @@ from lidaraudit.replay.run import BatchCounter
 from lidaraudit.results.replay import Tally
 from lidaraudit.skeleton.selection import edge_counts
 from tests.paths import REFERENCE, SYNTHETIC, needs_reference
-from tests.replay.support import replayed, stage_of, write_config
+from tests.replay.support import prepared_split, replayed, write_config
 
 MEANS_OVER = 400
 LEAST_EXPECTED = 25
@@ -103,7 +103,7 @@ def test_outcomes_exceptions_and_sampled_sizes_agree(case, paths, monkeypatch):
     assert_same_outcomes(tally, case)
     assert {**tally.outcomes, "silent": tally.silent} == PINNED[case["name"]]
 
-    prepared = stage_of(paths, case["chain"])
+    prepared = prepared_split(paths, case["chain"])
     specs = prepared.schedule.specs(0, batches_for(case))
     raised = Counter(f"{each.failure.raised_in}: {each.failure.exception}" for each in failures)
     for message, count in case["messages"].items():

@@ -1,15 +1,19 @@
 """A seed gives the same batches and verdicts, however the work is cut up and wherever it runs."""
 
+from dataclasses import dataclass, replace
+
 import pytest
 import torch
 
 from lidaraudit.errors import DeviceError
+from lidaraudit.risk.thinning import thinning_of
 from lidaraudit.skeleton import engine as engine_module
 from lidaraudit.skeleton.batches import BatchSpecs
+from lidaraudit.skeleton.crops import Crop, RadiusCrop
 from lidaraudit.skeleton.engine import Engine, Pacer
 from lidaraudit.skeleton.ragged import Workspace
 from lidaraudit.skeleton.skeletons import Skeletons
-from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, stage_of, step, stock_chain
+from tests.replay.support import FEATURES, SEGMENTS, VOXELS, city, clouds, prepared_split, step, stock_chain
 
 CHAINS = {
     "stock": stock_chain(r=9),
@@ -31,7 +35,7 @@ def threads():
 @each_chain
 @each_layout
 def test_chunks_threads_and_memory_change_nothing(layout, chain, threads):
-    prepared = stage_of(clouds(layout, "sliver", "lake"), chain)
+    prepared = prepared_split(clouds(layout, "sliver", "lake"), chain)
     specs = prepared.schedule.specs(0, 150)
     expected = prepared.engine.failures(specs)
     assert 5 < len(expected) < 150
@@ -45,7 +49,7 @@ def test_chunks_threads_and_memory_change_nothing(layout, chain, threads):
 
 
 def test_another_seed_gives_other_batches():
-    stages = [stage_of(clouds("spt2.0", "lake"), CHAINS["stock"], seed=seed) for seed in (0, 1)]
+    stages = [prepared_split(clouds("spt2.0", "lake"), CHAINS["stock"], seed=seed) for seed in (0, 1)]
     first, second = (prepared.engine.failures(prepared.schedule.specs(0, 50)) for prepared in stages)
     assert first != second
 
@@ -54,7 +58,7 @@ def test_another_seed_gives_other_batches():
 @each_layout
 def test_no_tensor_is_made_on_the_default_device(layout, chain):
     """Stands in for a GPU: a tensor that ignores the engine's device lands on "meta", and the run fails."""
-    prepared = stage_of(clouds(layout, "sliver", "lake"), chain)
+    prepared = prepared_split(clouds(layout, "sliver", "lake"), chain)
     expected = prepared.engine.failures(prepared.schedule.specs(0, 30))
     with torch.device("meta"):
         assert prepared.engine.failures(prepared.schedule.specs(0, 30)) == expected
@@ -81,16 +85,40 @@ LARGE_CHAINS = {
 @each_layout
 def test_the_shortcut_changes_no_verdict(layout, chain):
     """On a cloud with so few top-level edges that batches fail, next to others that the shortcut proves."""
-    prepared = stage_of([city(layout, "city.h5", top_edges=0.02)], chain)
+    prepared = prepared_split([city(layout, "city.h5", top_edges=0.02)], chain)
     specs = prepared.schedule.specs(0, 200)
     plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
     assert prepared.engine.failures(specs) == plain.failures(specs)
 
 
+@dataclass(frozen=True)
+class NewCrop(Crop):
+    inner: RadiusCrop
+    is_local = True
+
+    def around(self, batches, centres):
+        return self.inner.around(batches, centres)
+
+
+def test_a_new_kind_of_crop_gets_no_proof():
+    prepared = prepared_split(clouds("spt2.0", "town_a", "town_b"), stock_chain(r=3))
+    known, specs = prepared.engine, prepared.schedule.specs(0, 60)
+
+    def wrapped(action):
+        return NewCrop(action.draw, action.disjoint, action) if isinstance(action, RadiusCrop) else action
+
+    steps = tuple(replace(each, actions=tuple(map(wrapped, each.actions))) for each in known.chain.steps)
+    new = Engine(replace(known.chain, steps=steps), known.skeletons, known.budget)
+
+    assert new.failures(specs) == known.failures(specs) != []
+    assert thinning_of(prepared) is not None
+    assert thinning_of(replace(prepared, engine=new)) is None
+
+
 @each_layout
 @pytest.mark.parametrize("cap", [0, 2500])
 def test_the_shortcut_proves_healthy_batches(layout, cap):
-    prepared = stage_of([city(layout, "city.h5")], [*stock_chain(r=90)[:-1], capped(cap), FEATURES])
+    prepared = prepared_split([city(layout, "city.h5")], [*stock_chain(r=90)[:-1], capped(cap), FEATURES])
     start = prepared.engine.start(prepared.schedule.specs(0, 100), Workspace())
     with torch.device("meta"):
         proved = [shortcut.proves(start) for shortcut in prepared.engine.shortcuts]
@@ -99,7 +127,7 @@ def test_the_shortcut_proves_healthy_batches(layout, cap):
 
 @each_layout
 def test_the_shortcut_proves_healthy_batches_of_small_clouds(layout):
-    prepared = stage_of(clouds(layout, "town_a", "town_b", "birds", "sliver"), stock_chain(k=4))
+    prepared = prepared_split(clouds(layout, "town_a", "town_b", "birds", "sliver"), stock_chain(k=4))
     start = prepared.engine.start(prepared.schedule.specs(0, 100), Workspace())
     assert prepared.engine.shortcuts[-1].proves(start).sum() >= 80
 
@@ -114,7 +142,7 @@ SMALL_CHAINS = {
 
 @pytest.mark.parametrize("chain", SMALL_CHAINS.values(), ids=SMALL_CHAINS)
 def test_the_shortcut_proves_no_batch_whose_links_break(chain):
-    prepared = stage_of(clouds("spt3", "town_a"), chain)
+    prepared = prepared_split(clouds("spt3", "town_a"), chain)
     specs = prepared.schedule.specs(0, 200)
     plain = Engine(prepared.engine.chain, prepared.engine.skeletons, 1 << 30, shortcuts=False)
     failed = [each.spec for each in plain.failures(specs)]
@@ -126,7 +154,7 @@ def test_the_shortcut_proves_no_batch_whose_links_break(chain):
 
 def test_a_batch_too_large_for_one_of_many_threads_gets_the_whole_budget(threads, monkeypatch):
     monkeypatch.setattr(engine_module, "_LEAST_PER_THREAD", 1)
-    prepared = stage_of(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
+    prepared = prepared_split(clouds("spt2.0", "sliver", "lake"), [step("SampleSegments", ratio=0.9), FEATURES])
     specs, workspace = prepared.schedule.specs(0, 70), Workspace()
     list(prepared.engine.states(specs[:1], workspace))
     threads(8)
@@ -151,7 +179,7 @@ def test_a_device_that_runs_out_of_memory_takes_fewer_batches_at_a_time():
 
 
 def test_splits_share_one_copy_of_the_skeletons_on_a_device():
-    skeletons = stage_of(clouds("spt3", "lake"), CHAINS["stock"]).engine.skeletons
+    skeletons = prepared_split(clouds("spt3", "lake"), CHAINS["stock"]).engine.skeletons
     first, second = (Skeletons(skeletons.archive, skeletons.keys, torch.device("meta")) for _ in range(2))
     assert first.levels[1]["pos"] is second.levels[1]["pos"]
     assert first.levels[1]["pos"].is_meta

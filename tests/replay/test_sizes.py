@@ -4,7 +4,7 @@ import pytest
 from lidaraudit import api
 from lidaraudit.formats.hdf5 import read_cloud
 from tests.paths import SYNTHETIC
-from tests.transforms.rig import CASES, FEATURES, LOOPS, cloud, replay, run_batches, stage_of, step
+from tests.transforms.rig import CASES, FEATURES, LOOPS, cloud, prepared_split, replay, run_batches, step
 
 
 def case_of(name):
@@ -43,7 +43,7 @@ def test_batches_that_never_reach_the_model_have_no_size():
 )
 def test_the_budget_holds_every_batch_to_the_point(name):
     paths, chain = case_of(name)
-    prepared, _ = stage_of(paths, chain)
+    prepared, _ = prepared_split(paths, chain)
     *_, end = prepared.engine.states(prepared.schedule.specs(0, 600))
     points = end.counts(0)[end.errors.kind < 0]
     largest, middle = int(points.max()), int(points.median())

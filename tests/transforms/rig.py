@@ -53,7 +53,7 @@ def with_grey_green(levels):
     levels[0]["rgb"][:, 1] = 128
 
 
-def stage_of(paths, chain, device="cpu", **settings):
+def prepared_split(paths, chain, device="cpu", **settings):
     steps = tuple(Step(each["transform"], each.get("params", {})) for each in chain)
     config = TrainingConfig(Path("config.yaml"), chains={"train": steps}, batch_size=len(paths), **settings)
     dataset = Dataset(clouds=tuple(DataFile(path, "train", path.stem) for path in paths), listed=True)
@@ -74,7 +74,7 @@ class Outcome:
 
 def run_batches(paths, chain, count, **settings):
     """Those of the first `count` batches that the skeleton passes, each holding all the clouds in order."""
-    prepared, config = stage_of(paths, chain, **settings)
+    prepared, config = prepared_split(paths, chain, **settings)
     full, specs = FullRun("train", prepared.sources, prepared.engine, config), prepared.schedule.specs(0, count)
     failed = {each.spec for each in prepared.engine.failures(specs)}
     for spec in (specs[at : at + 1] for at in range(count) if at not in failed):
