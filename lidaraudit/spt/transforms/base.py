@@ -137,6 +137,10 @@ class Parameters:
             return list(product([at for at in levels if at in self.levels(levels[0], levels[-1])], keys))
         return []
 
+    def labels_for_weights(self, levels: Sequence[int]) -> list[Place]:
+        """The labels that a draw reads when `by_class` is set."""
+        return [(level, "y") for level in levels if level and self["by_class"]]
+
     def loaded_levels(self, batch: tensors.TensorBatch) -> list[int]:
         """The levels of a batch that `level` names."""
         level, top = self["level"], batch.traits.top
@@ -227,7 +231,7 @@ class ForeignTransform(Transform):
     """A step that is the user's own or torch_geometric's. Its parameters are taken to mean what SPT's do."""
 
     def reads(self, levels: Sequence[int]) -> Iterable[Place]:
-        return [(level, "y") for level in levels if level and self["by_class"]]
+        return self.labels_for_weights(levels)
 
     def adds(self) -> Iterable[str]:
         return self.written_names("to")

@@ -61,7 +61,7 @@ class _WeightedDraw(Transform):
         return {"labels"} if step.params.get("by_class") or True in step.lparams else set()
 
     def reads(self, levels: Sequence[int]) -> Iterable[Place]:
-        return [(level, "y") for level in levels if level and self["by_class"]]
+        return self.labels_for_weights(levels)
 
     def weights(self, traits: engine.CloudTraits) -> sampling.Weights:
         return sampling.Weights(self.flag("by_size"), self.flag("by_class") and traits.has_labels)
