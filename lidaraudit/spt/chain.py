@@ -1,6 +1,7 @@
 """Turns a split's on-device transforms into a chain that the skeleton engine can run on that split's clouds."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from lidaraudit.errors import AuditError
 from lidaraudit.skeleton.batches import CloudTraits, SamplingRules
@@ -35,6 +36,8 @@ def chain_for(split: str, skeletons: Skeletons, config: TrainingConfig, harmless
     """Raises `AuditError` at a step that cannot be modelled and that `harmless` does not name."""
     summaries, first = skeletons.summaries, skeletons.summaries[0]
     rules = RULES[first.layout.generation]
+    if config.keeps_links:
+        rules = replace(rules, loses_links=False)
     keys = LoadedKeys(config, rules.generation)
     bottom = max(first.bottom, keys.bottom)
     traits = CloudTraits(
@@ -79,6 +82,6 @@ def _plan(steps: Sequence[Step], traits: CloudTraits, harmless: Collection[str])
 def _refuse_unless_harmless(name: str, reason: str, harmless: Collection[str]) -> None:
     if name not in harmless:
         raise AuditError(
-            f"{name} cannot be replayed: {reason}. Run SPT's own code with --spt or, if it cannot change which "
-            f"nodes are kept, pass --harmless {name}."
+            f"{name} cannot be replayed: {reason}. Run SPT's own code with `lidaraudit replay --spt CHECKOUT` or, if "
+            f"it cannot change which nodes are kept, pass --harmless {name}."
         )

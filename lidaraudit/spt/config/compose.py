@@ -20,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from lidaraudit.errors import AuditError
 from lidaraudit.spt.config.documents import MAX_NODES, YamlDocument, read_document
 from lidaraudit.spt.config.private_api import apply_override, config_file_name, expand_defaults, with_value
-from lidaraudit.spt.config.training import SWITCHES, WHOLE_CONFIG, map_text
+from lidaraudit.spt.config.training import MIXED_SPLITS, SWITCHES, WHOLE_CONFIG, map_text
 from lidaraudit.wording import did_you_mean
 
 MAX_INCLUDES = 500
@@ -31,6 +31,7 @@ _GROUPS = ("experiment", "datamodule", "model", "trainer", "debug")
 # Keys that SPT knows and a single file often omits. Setting one without `+` is not a typing mistake.
 _OPTIONAL_KEYS = frozenset(
     {f"datamodule.{key}" for key in (*SWITCHES, "xy_tiling", "pc_tiling", "custom_hash", "dataloader.batch_size")}
+    | {f"datamodule.{key}" for key in MIXED_SPLITS}
     | {"test", "trainer.limit_val_batches"}
     | {"trainer.max_epochs", "trainer.devices", "trainer.num_nodes", "model.net.nano", "model.net.point_cnn_blocks"}
 )

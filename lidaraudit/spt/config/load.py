@@ -118,6 +118,7 @@ def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...
             chains[name] = steps
 
     named: dict[str, Any] = {name: bool(reader.optional(("datamodule", name), _switch)) for name in training.SWITCHES}
+    named |= {name: reader.optional(("datamodule", name), _switch) for name in training.MIXED_SPLITS}
     named |= {name: reader.if_set(("datamodule", name), _names) or () for name in training.FEATURE_LISTS}
     named |= {name: reader.if_set(("datamodule", name), _names) for name in training.LOAD_KEYS}
     processes, epochs = _processes(reader), reader.if_set(("trainer", "max_epochs"), _epochs)
@@ -135,6 +136,7 @@ def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...
         processes=processes or 1,
         all_devices=processes is None,
         partition_stage=bool(reader.if_known(("model", "training_partition_stage"), _switch)),
+        keeps_links=bool(reader.optional(("lidaraudit", "keeps_links"), _switch)),
         tiling=_tiling(reader) if "xy_tiling" in keys or "pc_tiling" in keys else None,
         num_classes=reader.if_set(("datamodule", "num_classes"), _count),
         label_map=reader.if_set(("datamodule", "ID2TRAINID"), _label_map),

@@ -13,7 +13,8 @@ WHOLE_CONFIG = (
 )
 
 # Fields that have the name of their datamodule key.
-SWITCHES = ("trainval", "val_on_test", "train_on_val", "mini", "nano")
+SWITCHES = ("trainval", "val_on_test", "train_on_val", "mini", "nano", "prepare_only_test")
+MIXED_SPLITS = ("val_mixed_in_train", "test_mixed_in_val")
 FEATURE_LISTS = ("point_hf", "post_cnn_point_hf", "partition_hf", "segment_hf", "segment_mean_hf", "segment_std_hf")
 LOAD_KEYS = ("point_load_keys", "segment_load_keys")
 
@@ -67,6 +68,14 @@ class TrainingConfig:
     val_on_test: bool = False
     train_on_val: bool = False
     mini: bool = False
+    prepare_only_test: bool = False
+    """The run is inference alone: SPT builds only its test dataset."""
+    val_mixed_in_train: bool | None = None
+    """Training and validation share clouds, whose points `is_val` tells apart. None when the config does not say,
+    since a dataset class may set it in Python."""
+    test_mixed_in_val: bool | None = None
+    keeps_links: bool = False
+    """The checkout's `NAG.select` keeps every link between levels, although its clouds are SPT 3's."""
     nano: bool = False
     """Level 0 is not loaded. Only SPT 3 has this key: SPT 2's nano models load every level."""
     model_nano: bool | None = None
@@ -97,8 +106,8 @@ class TrainingConfig:
         from omegaconf import OmegaConf
 
         datamodule: dict[str, Any] = {"dataloader": {"batch_size": self.batch_size}, "ID2TRAINID": self.label_map}
-        if self.custom_hash is not None:
-            datamodule["custom_hash"] = self.custom_hash
+        stated = {name: getattr(self, name) for name in ("custom_hash", *MIXED_SPLITS)}
+        datamodule |= {name: value for name, value in stated.items() if value is not None}
         for name in ("data_dir", "num_classes", "max_intensity", "voxel", *SWITCHES, *FEATURE_LISTS, *LOAD_KEYS):
             datamodule[name] = getattr(self, name)
         if self.tiling is not None:
@@ -120,6 +129,8 @@ class TrainingConfig:
             **({} if self.validates else {"limit_val_batches": 0}),
         }
         sections = {"trainer": trainer, "model": model, "datamodule": datamodule}
+        if self.keeps_links:
+            sections["lidaraudit"] = {"keeps_links": True}
         content = sections if self.tests else {"test": False, **sections}
         return OmegaConf.to_yaml(map_text(content, _escape_interpolations))
 
