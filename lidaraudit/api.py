@@ -2,25 +2,31 @@
 
 Each returns an `Audit`, and raises `AuditError` where the command line would exit with status 2 having found nothing.
 The keywords are the settings of `lidaraudit.toml`, with underscores. A settings file is read only when `settings`
-names one, and keywords win over it.
+names one, and keywords win over it. The lock beside it is read too.
+
+With `spt`, the dataset class of that checkout is asked afresh, in the interpreter `python`. No settings file can ask
+for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lidaraudit.audit.devices import run_job_on_device, run_on_device
-from lidaraudit.audit.job import open_job, output_folder, start_job
+from lidaraudit.audit.init import for_checkout, run_init
+from lidaraudit.audit.job import Job, output_folder, start_job
+from lidaraudit.audit.locks import stored_lock
+from lidaraudit.audit.opening import open_job, with_data_named
 from lidaraudit.audit.runs import run_fix, run_gate, run_replay, run_retile, run_risk, run_scan
 from lidaraudit.errors import AuditError, Status
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.report.formats import render, write_html
 from lidaraudit.results.audit import Audit, Verdict
 from lidaraudit.results.replay import Reproduction
-from lidaraudit.settings.file import SettingsFile
+from lidaraudit.settings.file import SettingsFile, own_settings
 from lidaraudit.settings.values import PathLike, Paths
 from lidaraudit.spt.process import SptCheckout
 
@@ -31,6 +37,7 @@ __all__ = [
     "Verdict",
     "fix",
     "gate",
+    "init",
     "render",
     "replay",
     "reproduce",
@@ -41,18 +48,37 @@ __all__ = [
 ]
 
 
+def init(
+    *,
+    spt: PathLike,
+    python: PathLike | None = None,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    **options: Any,
+) -> Audit:
+    """Ask the user's SPT what it would train on, and write `lidaraudit.toml` and `lidaraudit.lock`.
+
+    They go in the working folder, unless `settings` names the file of an earlier `init`.
+    """
+    job = start_job("init", (), settings or own_settings(), options, progress)
+    with open_job(for_checkout(job), spt=SptCheckout.given(spt, python)) as job:
+        return run_init(job)
+
+
 def scan(
     paths: Paths = (),
     *,
     settings: PathLike | SettingsFile | None = None,
     update_baseline: bool = False,
     progress: Progress = quiet,
+    spt: PathLike | None = None,
+    python: PathLike | None = None,
     scheduler: str | None = None,
     **options: Any,
 ) -> Audit:
     """Check raw tiles, preprocessed clouds and the config."""
-    with open_job("scan", paths, settings, options, progress, scheduler) as job:
-        return run_scan(job, update_baseline=update_baseline)
+    job = start_job("scan", paths, settings, options, progress)
+    return _run(job, partial(run_scan, update_baseline=update_baseline), spt, python, scheduler, on_device=False)
 
 
 def replay(
@@ -68,14 +94,10 @@ def replay(
 ) -> Audit:
     """Draw batches as training would, and count those that fail. Cases are saved only when `out` is given.
 
-    With `spt`, the code of that checkout runs them, in the interpreter `python`. No settings file can ask for that.
+    With `spt`, the code of that checkout runs the batches too.
     """
-    checkout = SptCheckout.given(spt, python)
-    if checkout and scheduler is not None:
-        raise AuditError("--spt runs on this machine alone. Leave out --scheduler.")
-    with open_job("replay", paths, settings, options, progress, scheduler) as job:
-        work = partial(run_replay, command_line=command_line, spt=checkout)
-        return work(job) if checkout else run_job_on_device(job, work)
+    job = start_job("replay", paths, settings, options, progress)
+    return _run(job, partial(run_replay, command_line=command_line), spt, python, scheduler, on_device=spt is None)
 
 
 def risk(
@@ -83,11 +105,12 @@ def risk(
     *,
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
+    spt: PathLike | None = None,
+    python: PathLike | None = None,
     **options: Any,
 ) -> Audit:
     """Forecast the chance that training crashes. The audit fails when it is above `max_risk`."""
-    with open_job("risk", paths, settings, options, progress) as job:
-        return run_job_on_device(job, run_risk)
+    return _run(start_job("risk", paths, settings, options, progress), run_risk, spt, python)
 
 
 def gate(
@@ -97,12 +120,15 @@ def gate(
     update_baseline: bool = False,
     progress: Progress = quiet,
     command_line: Sequence[str] = (),
+    spt: PathLike | None = None,
+    python: PathLike | None = None,
     scheduler: str | None = None,
     **options: Any,
 ) -> Audit:
     """Scan, replay and forecast, with one verdict. If the replay cannot run, the audit has the scan and an `error`."""
-    with open_job("gate", paths, settings, options, progress, scheduler) as job:
-        return run_job_on_device(job, partial(run_gate, command_line=command_line, update_baseline=update_baseline))
+    job = start_job("gate", paths, settings, options, progress)
+    work = partial(run_gate, command_line=command_line, update_baseline=update_baseline)
+    return _run(job, work, spt, python, scheduler)
 
 
 def fix(
@@ -112,12 +138,13 @@ def fix(
     dry_run: bool = False,
     settings: PathLike | SettingsFile | None = None,
     progress: Progress = quiet,
+    spt: PathLike | None = None,
+    python: PathLike | None = None,
     **options: Any,
 ) -> Audit:
     """Write a repaired copy of the clouds under `out`. The audit fails when the risk left is above `max_risk`."""
-    with open_job("fix", paths, settings, options, progress) as job:
-        folder = None if out is None else output_folder(out)
-        return run_job_on_device(job, partial(run_fix, out=folder, dry_run=dry_run))
+    job = start_job("fix", paths, settings, options, progress)
+    return _run(job, partial(run_fix, out=None if out is None else output_folder(out), dry_run=dry_run), spt, python)
 
 
 def retile(
@@ -129,7 +156,10 @@ def retile(
     **options: Any,
 ) -> Audit:
     """Write the raw tiles under `out`, cut to between `min_points` and `max_points`."""
-    return run_retile(start_job("retile", paths, settings, options, progress), output_folder(out))
+    job = start_job("retile", paths, settings, options, progress)
+    return run_retile(
+        with_data_named(job, None if job.typed_paths else stored_lock(job.settings_file)), output_folder(out)
+    )
 
 
 def reproduce(
@@ -142,6 +172,21 @@ def reproduce(
     if checkout:
         return _reproduced(reproduce_live(Path(case), checkout, device))
     return run_on_device(device, lambda name: _reproduced(reproduce_case(Path(case), name)))
+
+
+def _run(
+    job: Job,
+    work: Callable[[Job], Audit],
+    spt: PathLike | None,
+    python: PathLike | None,
+    scheduler: str | None = None,
+    *,
+    on_device: bool = True,
+) -> Audit:
+    with open_job(job, scheduler, SptCheckout.given(spt, python)) as job:
+        if job.stale:
+            return job.audit()
+        return run_job_on_device(job, work) if on_device else work(job)
 
 
 def _reproduced(result: Reproduction) -> Audit:

@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 
@@ -38,6 +38,17 @@ class Status(IntEnum):
 
 class AuditError(Exception):
     """The tool cannot do its job: bad usage, a bad config or no input. Exit status 2."""
+
+
+class UserCodeError(AuditError):
+    """The user's own code raised, crashed or hung."""
+
+    def __init__(self, message: str, cause: str, trace: Sequence[str]) -> None:
+        super().__init__(message)
+        self.cause = cause
+        """The exception, or how the process ended."""
+        self.trace = trace
+        """One line for each frame of their traceback, with the innermost last."""
 
 
 class UnreadableError(Exception):

@@ -1,6 +1,7 @@
 """Writes files and folders atomically, and tells the caches where to live and when a file has changed."""
 
 import hashlib
+import json
 import os
 import shutil
 import stat
@@ -8,6 +9,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from lidaraudit.errors import AuditError
 
@@ -127,3 +129,17 @@ def regular_size(path: Path) -> int:
     if not stat.S_ISREG(status.st_mode):
         raise AuditError(f"Cannot read {path}: it is not a regular file.")
     return status.st_size
+
+
+def read_json(file: Path, kind: str, max_bytes: int, if_broken: str) -> Any:
+    """The content of one of our own JSON files, such as a baseline. `if_broken` says how to get a sound one."""
+    try:
+        if regular_size(file) > max_bytes:
+            raise AuditError(f"{file} is not a {kind}: that is a JSON file of at most {max_bytes:,} bytes.")
+        return json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise AuditError(f"The {kind} {file} does not exist. {if_broken}") from None
+    except OSError as error:
+        raise AuditError(f"Cannot read {file}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise AuditError(f"The {kind} {file} is not valid JSON: {error}. {if_broken}") from None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lidaraudit.audit import locks
+from lidaraudit.audit.locks import PlacedLock
 from lidaraudit.errors import AuditError
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress
@@ -17,8 +19,8 @@ from lidaraudit.settings.file import SettingsFile, find_settings, load_settings,
 from lidaraudit.settings.options import OPTIONS, Settings, flag_words, options_of, read_values
 from lidaraudit.settings.values import PathLike, Paths, hyphenated
 from lidaraudit.spt.config.training import FEATURE_LISTS, LOAD_KEYS, TrainingConfig
-from lidaraudit.spt.dataset.discover import discover
 from lidaraudit.spt.dataset.files import Dataset, clouds_by_chain
+from lidaraudit.spt.process import LiveDataset
 
 if TYPE_CHECKING:
     from lidaraudit.replay.inputs import RunInputs
@@ -41,26 +43,41 @@ class Job:
     executor: Executor
     config: TrainingConfig | None = None
     dataset: Dataset = field(default_factory=Dataset)
+    typed_paths: tuple[Path, ...] = ()
+    """The paths of the command or the settings file. With none, `settings.paths` has the lock's data folder."""
+    lock: PlacedLock | None = None
+    live: LiveDataset | None = None
+    """The user's own dataset class, with `--spt`."""
+    stale: Unknown | None = None
+    """The lock is out of date, so nothing can be judged."""
 
     @property
     def judges_training(self) -> bool:
         """Whether the verdict is about a whole training run, and not just the files that were given."""
-        return self.command != "scan" and not (self.command == "gate" and self.settings.scan_only)
+        return self.command not in ("scan", "init") and not (self.command == "gate" and self.settings.scan_only)
 
     @property
     def lacks_clouds(self) -> bool:
         """Whether SPT has yet to make the training clouds. The dataset's unknowns then say so."""
-        return not clouds_by_chain(self.dataset, self.needed_config())["train"] and bool(self.dataset.unknowns)
+        config = self.needed_config()
+        return not clouds_by_chain(self.dataset, config)[config.main_split] and bool(self.dataset.unknowns)
+
+    @property
+    def spt_flags(self) -> tuple[str, ...]:
+        """The flags that ran the user's own code. Empty when none did."""
+        return ("--spt", str(self.live.spt.checkout), "--python", self.live.spt.python) if self.live else ()
 
     def audit(self) -> Audit:
         """The audit before anything has run."""
-        return Audit(
+        audit = Audit(
             self.command,
             fail_on=self.settings.fail_on,
             settings_file=self.settings_file,
-            input_unknowns=(*self.dataset.unknowns, *self._config_unknowns()),
-            rerun=self.command_line(self.command, self.settings.paths, self.given),
+            lock_file=self.lock.file if self.lock else None,
+            input_unknowns=(self.stale,) if self.stale else (*self.dataset.unknowns, *self._config_unknowns()),
+            rerun=(*self.command_line(self.command, self.typed_paths, self.given), *self.spt_flags),
         )
+        return replace(audit, spt_flags=self.lock.spt_flags(self.settings.config)) if self.lock else audit
 
     def command_line(self, command: str, paths: Iterable[Path], options: Mapping[str, Any]) -> tuple[str, ...]:
         """A command line that reads the same settings file as this job."""
@@ -88,9 +105,11 @@ class Job:
             if key.removeprefix("datamodule.") in (*FEATURE_LISTS, *LOAD_KEYS, "num_classes"):
                 reason = f"Only training can resolve {key}, so the clouds were not checked against it."
                 yield Unknown(reason, "Give its value in place of VALUE", ("--set", f"{key}=VALUE"))
+        if self.lock and self.judges_training:
+            yield from locks.contradictions(self.settings, self.chosen, self.lock.lock)
         # Elsewhere --epochs says what the verdict is about. In a gate it only shortens the replay.
         unbounded = config.endless or (self.command == "gate" and config.max_epochs is None)
-        if unbounded and self.judges_training:
+        if unbounded and self.judges_training and not config.prepare_only_test:
             reason = f"{config.source} does not say how long training runs, and the risk grows with every epoch."
             remedy = "Give the most epochs that you will train in place of N"
             yield Unknown(reason, remedy, ("--set", "trainer.max_epochs=N"))
@@ -104,36 +123,11 @@ def start_job(command: str, paths: Paths, file: _File, options: dict[str, Any], 
     if sizes := {hyphenated(name): given.pop(name) for name in ("min_points", "max_points") if name in given}:
         given["thresholds"] = given.pop("thresholds", {}) | sizes
     chosen = merge_settings(file.values if file else {}, given)
-    chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths")
-    if not chosen["paths"]:
-        raise AuditError("No data was named. Give a folder or files, or set paths in lidaraudit.toml.")
-    settings = Settings(**chosen)
-    return Job(command, given, chosen, settings, file.path if file else None, progress, Executor(settings.workers))
-
-
-@contextmanager
-def open_job(
-    command: str, paths: Paths, file: _File, options: dict[str, Any], progress: Progress, scheduler: str | None = None
-) -> Iterator[Job]:
-    """Start a job, load its config and find its files. Its tasks run on the Dask `scheduler`, or else locally."""
-    job = start_job(command, paths, file, options, progress)
-    settings, config, whole_run = job.settings, None, job.judges_training
-    if settings.overrides and not settings.config:
-        raise AuditError("Overrides (--set) change a config, and none was given. Give it with --config.")
-    if settings.config:
-        from lidaraudit.spt.config.load import load_config  # importing Hydra takes longer than scanning a small tile
-
-        config = load_config(settings.config, settings.overrides)
-    dataset = discover(
-        settings.paths, config=config, hash_name=settings.hash, cloud_list=settings.clouds, whole_run=whole_run
+    chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths", ())
+    settings, place = Settings(**chosen), file.path if file else None
+    return Job(
+        command, given, chosen, settings, place, progress, Executor(settings.workers), typed_paths=settings.paths
     )
-    if scheduler is None:
-        yield replace(job, config=config, dataset=dataset)
-        return
-    from lidaraudit.parallel.cluster import connect
-
-    with connect(scheduler, settings.workers, settings.device) as cluster:
-        yield replace(job, config=config, dataset=dataset, executor=cluster)
 
 
 def output_folder(out: PathLike) -> Path:

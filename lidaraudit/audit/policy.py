@@ -18,7 +18,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.audit import Audit, BaselineKey, BaselineUse
 from lidaraudit.results.findings import Finding
 from lidaraudit.spt.dataset.layout import absolute
-from lidaraudit.storage import write_whole
+from lidaraudit.storage import read_json, write_whole
 
 _EVERY_CHECK = "*"
 VERSION = 1
@@ -122,16 +122,7 @@ def _matches(path: str, pattern: str) -> bool:
 
 
 def _read_baseline(file: Path) -> list[_Entry]:
-    try:
-        if file.stat().st_size > MAX_FILE_BYTES or not file.is_file():
-            raise AuditError(f"{file} is not a baseline: that is a JSON file of at most {MAX_FILE_BYTES:,} bytes.")
-        document = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise AuditError(f"The baseline {file} does not exist. Write it with --update-baseline.") from None
-    except OSError as error:
-        raise AuditError(f"Cannot read {file}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise AuditError(f"The baseline {file} is not valid JSON: {error}.") from None
+    document = read_json(file, "baseline", MAX_FILE_BYTES, "Write it with --update-baseline.")
     if not isinstance(document, dict) or _MARK not in document or not isinstance(document.get("findings"), list):
         raise AuditError(f"{file} is not a lidaraudit baseline.")
     if document[_MARK] != VERSION:

@@ -27,10 +27,11 @@ from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.settings.options import USUAL_RADIUS, Settings, flag_words, options_of
 from lidaraudit.spt.dataset.discover import discover_tiles
-from lidaraudit.spt.dataset.files import clouds_by_chain, parse_cloud_id
+from lidaraudit.spt.dataset.files import clouds_by_chain, parse_cloud_id, tiles_to_preprocess
 from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.spt.process import SptCheckout
 from lidaraudit.storage import new_folder
+from lidaraudit.wording import counted
 
 if TYPE_CHECKING:
     from lidaraudit.repair.cuts import Limits
@@ -46,22 +47,24 @@ _NOT_FOR_FIX = ("device", "memory", "workers", "cache", "fail_on")  # they do no
 
 def run_scan(job: Job, *, update_baseline: bool) -> Audit:
     policy = Policy(job, update_baseline=update_baseline)
-    audit = policy.judge(_scan(job))
+    audit = policy.judge(scan_job(job))
     if job.command == "gate":
-        return audit.leaving_out("No batch was replayed, because of --scan-only.")
+        return _with_unmapped_labels(job, audit).leaving_out("No batch was replayed, because of --scan-only.")
     if job.dataset.clouds:
         return audit.leaving_out("No batch was replayed, so training may still crash. `lidaraudit gate` does both.")
     return audit
 
 
-def run_replay(job: Job, command_line: Sequence[str], spt: SptCheckout | None) -> Audit:
+def run_replay(job: Job, command_line: Sequence[str]) -> Audit:
+    spt = job.live.spt if job.live else None
     audit = _run_checked(job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt))
-    if audit.passed and audit.replay and not audit.replay.train.batches:
+    if audit.passed and audit.replay and not _has_replayed(job, audit):
         return replace(audit, error="There was no training batch to replay.")
     return audit
 
 
 def run_risk(job: Job) -> Audit:
+    _refuse_inference(job)
     audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
     if not (risk := audit.risk):
         return audit
@@ -77,15 +80,16 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
         return run_scan(job, update_baseline=update_baseline)
     lacks_clouds, policy = job.lacks_clouds, Policy(job, update_baseline=update_baseline)
     if lacks_clouds or not job.dataset.clouds:
-        audit = _scan(job).leaving_out("No training batch was replayed.")
-        return policy.judge(audit if job.dataset.unknowns else replace(audit, input_unknowns=(_NOT_PREPROCESSED,)))
+        audit = scan_job(job).leaving_out("No training batch was replayed.")
+        audit = audit if job.dataset.unknowns else replace(audit, input_unknowns=(_NOT_PREPROCESSED,))
+        return policy.judge(_with_unmapped_labels(job, audit))
     with ExitStack() as stack:
         run, obstacle = None, ""
         try:
             run = stack.enter_context(job.open_run())
         except AuditError as error:
             obstacle = str(error)
-        audit = _scan(job, run)
+        audit = scan_job(job, run)
         # If the replay stops, the scan's findings are still reported. They often explain why.
         try:
             if run and not audit.interrupted:
@@ -99,7 +103,7 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
             audit = replace(audit, error=f"The risk could not be forecast. {error}") if audit.replay else audit
         except KeyboardInterrupt:
             audit = replace(audit, interrupted=True)
-    if not (audit.replay and audit.replay.train.batches):
+    if not _has_replayed(job, audit):
         audit = audit.leaving_out("No training batch was replayed.")
         # Damaged clouds are findings, which no setting can accept. That is a verdict on the data, as in a replay.
         damaged = audit.replay and any(finding.severity == "error" for finding in audit.replay.findings)
@@ -109,6 +113,7 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
 
 
 def run_fix(job: Job, out: Path | None, *, dry_run: bool) -> Audit:
+    _refuse_inference(job)
     lacks_clouds, dataset, in_tree = job.lacks_clouds, job.dataset, is_dataset_tree(job.dataset)
     if out:
         check_output(out, [*job.settings.paths, *([dataset.root] if in_tree and dataset.root else [])], dataset)
@@ -147,17 +152,18 @@ def _run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: boo
     Their audits have the findings of those checks, but no scan. When SPT has yet to make the clouds, `work` is not
     done. `user_code` says that it runs the user's own steps, so the keys that those may add are not unknown.
     """
-    if job.lacks_clouds:
+    if job.lacks_clouds and not job.lock:
         return job.audit().leaving_out(*job.dataset.not_checked)
-    with job.open_run() as run:
-        _ = run.epochs  # a bad value is refused before the long work
-        policy, used = Policy(job), {cloud.path for clouds in run.clouds.values() for cloud in clouds}
+    with nullcontext() if job.lacks_clouds else job.open_run() as run:
+        _ = run and run.epochs  # a bad value is refused before the long work
+        policy, used = Policy(job), {cloud.path for clouds in (run.clouds.values() if run else ()) for cloud in clouds}
         clouds = tuple(cloud for cloud in job.dataset.clouds if cloud.path in used)
-        dataset = replace(job.dataset, tiles=(), clouds=clouds, findings=())
-        scanned = _scan(replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks())), run)
+        tiles = tiles_to_preprocess(job.dataset) if job.live and job.dataset.lock else ()
+        dataset = replace(job.dataset, tiles=tuple(tiles), clouds=clouds, findings=())
+        scanned = scan_job(replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks())), run)
         if scanned.interrupted:
             raise KeyboardInterrupt
-        audit = work(run)
+        audit = work(run) if run else job.audit().leaving_out(*job.dataset.not_checked)
     findings = dict.fromkeys((*job.dataset.findings, *audit.findings, *(audit.risk.findings if audit.risk else ())))
     audit = policy.judge(replace(audit, findings=tuple(findings), scan=scanned.scan, checks=scanned.checks))
     baseline = audit.baseline and replace(audit.baseline, stale=())  # the tiles' entries were not looked for
@@ -166,7 +172,7 @@ def _run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: boo
     return audit.leaving_out(*_switched_off(essential_checks(), scanned.checks))
 
 
-def _scan(job: Job, run: RunInputs | None = None) -> Audit:
+def scan_job(job: Job, run: RunInputs | None = None) -> Audit:
     """Scan the job's files. A `run` is handed the skeletons that it lacks, so that no cloud is read twice."""
     from lidaraudit.checks.scan import scan_dataset
 
@@ -175,10 +181,11 @@ def _scan(job: Job, run: RunInputs | None = None) -> Audit:
         settings = evolve(settings, select=(*settings.select, *essential_checks()))
     checks = tuple(check.name for check in choose_checks(settings.select, settings.ignore))
     hook = CloudHook(*run.cache.hook) if run and run.cache.hook else None
+    lock = job.lock.lock if job.lock else None
     with ThreadPoolExecutor(1) as importer:
         # torch and torch_geometric take seconds to load, which they can do while workers read the clouds.
         loading = importer.submit(importlib.import_module, "torch_geometric") if run else None
-        result = scan_dataset(job.dataset, job.config, settings, job.progress, hook, job.executor)
+        result = scan_dataset(job.dataset, job.config, settings, job.progress, hook, job.executor, lock, job.live)
         if loading:
             loading.result()  # a second import would meet a half-loaded package, and hide the cause
     reasons: dict[str, list[str]] = {}
@@ -188,6 +195,33 @@ def _scan(job: Job, run: RunInputs | None = None) -> Audit:
     off = _switched_off((check.name for check in all_checks()), checks)
     audit = replace(job.audit(), scan=result, checks=checks, interrupted=bool(result.stopped))
     return audit.leaving_out(*skipped, *off, *result.not_checked)
+
+
+def _with_unmapped_labels(job: Job, audit: Audit) -> Audit:
+    """Labels that no map covers leave a gate incomplete, where SPT has yet to read them."""
+    unmapped = set(audit.scan.unmapped if audit.scan and "unmapped-label" in audit.checks else ())
+    if not (tiles := [tile.path for tile in tiles_to_preprocess(job.dataset) if tile.path in unmapped]):
+        return audit
+    reason = (
+        f"No label map covers {counted(len(tiles), 'raw tile')}, such as {tiles[0]}, so your reader may raise on them."
+    )
+    unknown = Unknown(reason, "Pass them through that reader", needs_spt=True)
+    if not job.lock:
+        remedy = "Run `lidaraudit init`, which finds your map. Or write pairs of code and id in place of MAP"
+        unknown = Unknown(reason, remedy, ("--label-map", "MAP"))
+    return replace(audit, input_unknowns=(*audit.input_unknowns, unknown))
+
+
+def _has_replayed(job: Job, audit: Audit) -> bool:
+    tally = audit.replay and audit.replay.tallies.get(job.needed_config().main_split)
+    return bool(tally and tally.batches)
+
+
+def _refuse_inference(job: Job) -> None:
+    if job.needed_config().prepare_only_test:
+        raise AuditError(
+            f"{job.command} is about training, and prepare_only_test leaves that out. Use `lidaraudit gate`."
+        )
 
 
 def _switched_off(names: Iterable[str], chosen: Sequence[str]) -> list[str]:
@@ -204,8 +238,7 @@ def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[
             from lidaraudit.replay.spt_runner import SptRunner
 
             result = replay_run(run, SptRunner(run, spt, stack), command_line)
-            flags = ("--spt", str(spt.checkout), "--python", spt.python)
-            audit = replace(audit, case_flags=flags, rerun=(*audit.rerun, *flags))
+            audit = replace(audit, case_flags=job.spt_flags)
         else:
             from lidaraudit.replay.model_runner import ModelRunner
             from lidaraudit.replay.prepare import prepare_run
@@ -215,7 +248,9 @@ def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[
     findings = worst_first(dict.fromkeys((*run.dataset.findings, *result.findings)))
     result = replace(result, findings=findings, seconds=time.perf_counter() - began)
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")
-    if epochs < (trained := run.config.max_epochs or 0):
+    if run.config.prepare_only_test:
+        audit = audit.leaving_out("Only inference was judged, since prepare_only_test builds no training set.")
+    elif epochs < (trained := run.config.max_epochs or 0):
         audit = audit.leaving_out(f"The config trains for {trained:,} epochs; {epochs:,} were asked for.")
     return audit.leaving_out(*run.dataset.not_checked, *result.not_checked, *_idle_chains(job))
 
@@ -224,7 +259,8 @@ def _idle_chains(job: Job) -> list[str]:
     """A note for each chain that has no clouds, as when all clouds are loose and so count as training clouds."""
     config = job.needed_config()
     clouds = clouds_by_chain(job.dataset, config)
-    return [f"The {split} chain was not run: it has no clouds." for split in config.chains if not clouds[split]]
+    idle = [split for split in config.chains if not clouds[split] and not config.prepare_only_test]
+    return [f"The {split} chain was not run: it has no clouds." for split in idle]
 
 
 def _with_forecast(job: Job, audit: Audit, run: RunInputs) -> Audit:
@@ -251,7 +287,7 @@ def _fix_arguments(job: Job, run: RunInputs) -> list[str]:
         name: chosen[name] for name in options_of("fix") if chosen.get(name) is not None and name not in _NOT_FOR_FIX
     }
     out = free_output("repaired", [*job.settings.paths, *filter(None, [job.dataset.root])], job.dataset)
-    return [*path_words(job.settings.paths), *flag_words(shared), "--out", str(out)]
+    return [*path_words(job.typed_paths), *flag_words(shared), *job.spt_flags, "--out", str(out)]
 
 
 def _crs(job: Job, result: RiskResult) -> str | None:
@@ -306,7 +342,7 @@ def _repair(job: Job, run: RunInputs, out: Path | None) -> Audit:
     audit = replace(job.audit(), findings=findings, repair=result, risk=repairs.after, not_checked=tuple(notes))
     if result.dataset:  # The copy is written, so any unknown is settled by a gate on the copy.
         options = {name: value for name, value in job.given.items() if name != "drop_level"}
-        return replace(audit, rerun=job.command_line("gate", [result.dataset], options))
+        return replace(audit, rerun=(*job.command_line("gate", [result.dataset], options), *job.spt_flags))
     return audit
 
 

@@ -1,6 +1,7 @@
 """What a check is given: the measured files, and the answers that it needs from the config and the options."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +11,14 @@ from typing import Any, Generic, TypeVar
 from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding
+from lidaraudit.results.lock import Lock
+from lidaraudit.settings.labels import DROPPED, VOID, LabelMap
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
 from lidaraudit.spt.config.training import SPLITS, Step, Tiling, TrainingConfig
 from lidaraudit.spt.dataset.files import Dataset
 from lidaraudit.spt.keys import LoadedKeys
+from lidaraudit.spt.process import LiveDataset
 from lidaraudit.spt.transforms import UnknownTransformError, bind, bind_loosely
 from lidaraudit.spt.transforms.base import Transform, positive
 from lidaraudit.spt.transforms.colour import NAGColorAutoContrast
@@ -84,6 +88,9 @@ class CheckContext:
 
     config: TrainingConfig | None
     settings: Settings
+    lock: Lock | None = None
+    reader: LiveDataset | None = None
+    """The user's own dataset class, through which the tiles are read."""
 
     @property
     def thresholds(self) -> Thresholds:
@@ -114,31 +121,51 @@ class CheckContext:
         )
 
     @cached_property
-    def label_map(self) -> tuple[int, ...] | None:
-        return self.settings.label_map or (self.config.label_map if self.config else None)
+    def label_map(self) -> LabelMap | None:
+        if self.reader:  # It has mapped the labels itself.
+            return LabelMap({label: label for label in range(self.num_classes or 0)}, others=VOID)
+        listed = self.config and self.config.label_map
+        return self.settings.label_map or (LabelMap.from_list(listed) if listed else None)
 
     @cached_property
     def num_classes(self) -> int | None:
-        """Without a config, the label map's highest id is taken to be void, as it is in SPT's own maps."""
-        stated = self.config.num_classes if self.config else None
-        return stated or (max(self.label_map) if self.label_map else None)
+        stated = (self.lock and self.lock.num_classes) or (self.config and self.config.num_classes)
+        return stated or (self.label_map.num_classes if not self.reader and self.label_map else None)
 
-    def train_ids(self, classes: dict[int, int]) -> dict[int, int]:
-        """Turn counts by class code into counts by training id. Void and unmapped points are left out."""
-        counts: dict[int, int] = {}
-        for code, label in enumerate(self.label_map or ()):
-            if code in classes and 0 <= label < (self.num_classes or 0):
-                counts[label] = counts.get(label, 0) + classes[code]
+    def train_ids(self, classes: dict[int, int]) -> Counter[int]:
+        """Turn counts by class code into counts by training id, or `VOID`. Unmapped and dropped points are left out."""
+        counts: Counter[int] = Counter()
+        for code, count in classes.items():
+            label = self.label_map[code] if self.label_map and self.label_map.knows(code) else None
+            if label is not None and label != DROPPED:
+                counts[label if 0 <= label < (self.num_classes or 0) else VOID] += count
         return counts
+
+    def class_name(self, label: int) -> str:
+        """The user's name for a training id, where there is one. Void is marked."""
+        names = dict(enumerate(self.settings.class_names))
+        if 0 <= label < (self.num_classes or math.inf):
+            return names.get(label, "")
+        name = names.get(self.num_classes or 0, "void")
+        return name if "void" in name.lower() else f"{name} [void]"
+
+    @cached_property
+    def feature_settings(self) -> dict[str, str]:
+        """Each point feature that the config uses, with the first setting that names it."""
+        settings = ("point_hf", "partition_hf", "post_cnn_point_hf", "segment_mean_hf", "segment_std_hf")
+        found: dict[str, str] = {}
+        for setting in settings:
+            for feature in getattr(self.config, setting, ()):
+                found.setdefault(feature, setting)
+        return found
 
     @cached_property
     def stored_features(self) -> dict[str, str]:
         """The dimensions that the features are read from, each with a setting that asks for it."""
         found: dict[str, str] = {}
-        for setting in ("point_hf", "partition_hf", "post_cnn_point_hf", "segment_mean_hf", "segment_std_hf"):
-            for feature in getattr(self.config, setting, ()):
-                if feature in _COLOUR_FEATURES or feature == "intensity":
-                    found.setdefault("rgb" if feature in _COLOUR_FEATURES else feature, f"{setting} names {feature}")
+        for feature, setting in self.feature_settings.items():
+            if feature in _COLOUR_FEATURES or feature == "intensity":
+                found.setdefault("rgb" if feature in _COLOUR_FEATURES else feature, f"{setting} names {feature}")
         return found
 
     @cached_property

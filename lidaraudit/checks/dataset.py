@@ -10,6 +10,7 @@ from pathlib import Path
 from lidaraudit.checks.context import CheckContext, Scanned, ScannedCloud, ScannedDataset
 from lidaraudit.checks.facts import ALL_CELLS, COVER, FEWEST_POINTS, CloudFacts, Cover, TileFacts
 from lidaraudit.checks.registry import Check, Problem
+from lidaraudit.settings.labels import VOID
 from lidaraudit.spt.collate import Difference, differences
 from lidaraudit.spt.config.training import SPLITS
 from lidaraudit.spt.dataset.files import DataFile, parse_cloud_id, subtile_ids
@@ -18,6 +19,7 @@ from lidaraudit.wording import commonest, counted, keys_in, place_of
 
 # These checks run first, and their findings explain why a cloud differs from the others.
 _SAME_FAULT = ("missing-key", "label-width", "broken-hierarchy", "bad-edges")
+_LOCAL_REACH = 500.0  # metres: the size of a DALES tile. Projected systems keep their origin far from any data
 _SAME_TIME = 2.0  # seconds: a copy or a checkout writes files in any order, and some file systems round to this
 
 _ReadableFile = Scanned[TileFacts | CloudFacts]
@@ -79,6 +81,7 @@ def split_overlap(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     The scores of the later split then flatter the model. A copy is an error, whatever its name, compression or order
     of points. Sharing more than `overlap_share` of the smaller file's ground is a warning: ground is where a file has
     points, and not its bounding box. A split's folder that is a link to another's is deliberate, and is not reported.
+    Nor is the ground of scenes in local coordinates: files that state no CRS and come within 500 m of the origin.
     """
     tiles = [tile for tile in scanned.tiles if tile.facts.points >= FEWEST_POINTS]
     reported: set[tuple[str, str]] = set()
@@ -108,7 +111,7 @@ def stale_cloud(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
     for cloud in dataset.clouds:
         if sources := tiles.get(parse_cloud_id(cloud.id)[0]):
             made[next((tile for tile in sources if tile.split == cloud.split), sources[0])].append(cloud)
-        elif cloud.path not in linked:
+        elif cloud.path not in linked and not dataset.lock:  # With a lock, `missing-tile` knows better.
             advice = "Restore the tile, or take the cloud out of the dataset's list."
             yield Problem(f"No raw tile is named {parse_cloud_id(cloud.id)[0]}.", advice=advice, path=cloud.path)
 
@@ -165,8 +168,11 @@ def class_balance(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     config, noun = context.config, "Class"
     labelled = [(c.split, c.path, c.facts.classes | {c.facts.void: 0}) for c in scanned.clouds if c.facts.classes]
     if not labelled:
-        convert, noun = (context.train_ids, noun) if context.label_map else (dict, "LAS class")
-        labelled = [(tile.split, tile.path, convert(tile.facts.classes)) for tile in scanned.tiles]
+        labelled = [(tile.split, tile.path, tile.facts.classes) for tile in scanned.tiles]
+        if context.label_map:
+            labelled = [(split, path, {**context.train_ids(codes), VOID: 0}) for split, path, codes in labelled]
+        else:
+            noun = "LAS class"
 
     def count(splits: set[str]) -> tuple[Counter[int], dict[int, Path]]:
         """The points of each class in these splits, and the first file that has some."""
@@ -182,12 +188,14 @@ def class_balance(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     validated, validated_in = count({"val", "test"} if config and config.val_on_test else {"val"})
     total, least = trained.total(), context.thresholds.rare_class_share
     for label in sorted(trained | validated) if total else ():
+        name = noun == "Class" and context.class_name(label)
+        subject = f"{noun} {label} ({name})" if name else f"{noun} {label}"
         if not trained[label]:
             seen = f"{counted(validated[label], 'point')} in validation, some in this file, and none in training"
-            yield Problem(f"{noun} {label} has {seen}.", f"class {label}", path=validated_in[label])
+            yield Problem(f"{subject} has {seen}.", f"class {label}", path=validated_in[label])
         elif trained[label] < least * total and noun == "Class":
             seen = f"{trained[label]:,} of the {total:,} training points, some in this file"
-            message = f"Class {label} has {seen}; it should have at least {least * 100:g}%."
+            message = f"{subject} has {seen}; it should have at least {least * 100:g}%."
             yield Problem(message, f"class {label}", path=trained_in[label])
 
 
@@ -245,6 +253,14 @@ def _overlaps(files: Sequence[_ReadableFile], most: float) -> Iterator[tuple[_Re
             yield file, Problem(message, place, severity="warning", path=file.path)
 
 
+def is_local(facts: TileFacts | CloudFacts) -> bool:
+    """Whether a file has coordinates of its own, as indoor scenes do, so that they say nothing of where it is."""
+    if not facts.cover or (isinstance(facts, TileFacts) and facts.crs.name):
+        return False
+    x0, y0, x1, y1 = facts.cover.footprint
+    return max(x0, y0, -x1, -y1) < _LOCAL_REACH
+
+
 def _cover(file: _ReadableFile) -> Cover:
     return file.facts.cover or Cover((0, 0, 0, 0), 0)
 
@@ -258,7 +274,7 @@ def _shared_ground(files: Sequence[_ReadableFile], most: float) -> Iterator[tupl
     placed = []
     for file in files:
         x0, y0, x1, y1 = _cover(file).footprint
-        if x1 > x0 and y1 > y0:
+        if x1 > x0 and y1 > y0 and not is_local(file.facts):
             power = math.ceil(math.log2(max(x1 - x0, y1 - y0)))
             buckets[file.split, power, int(x0 // 2.0**power), int(y0 // 2.0**power)].append(file)
             placed.append((file, power))

@@ -82,6 +82,28 @@ class SubTile:
 
 
 @dataclass(frozen=True)
+class ArrayFacts:
+    """One array that the user's reader gave."""
+
+    type: str
+    rows: int
+    non_finite: int
+    """The rows that hold NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class ReaderFacts:
+    """What the user's own reader made of a tile."""
+
+    arrays: dict[str, ArrayFacts]
+    rounding: tuple[str, float] | None
+
+
+class ReaderError(UnreadableError):
+    """The user's own reader failed on a tile."""
+
+
+@dataclass(frozen=True)
 class TileFacts:
     """What is measured in a raw tile. `TileReader` explains the fields that it has too."""
 
@@ -109,6 +131,8 @@ class TileFacts:
     """Empty when the tile has too few points, or is in degrees."""
     unmeasured: str = ""
     """Why some checks of its shape could not run."""
+    reader: ReaderFacts | None = None
+    """Where this is given, the points are those of the user's reader, and `classes` are training ids."""
 
     @property
     def density(self) -> float | None:

@@ -5,7 +5,7 @@ import io
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import partial
@@ -25,6 +25,7 @@ from lidaraudit.storage import Stamp, cache_folder, changed, draft_beside, sourc
 
 PATIENCE = 60.0  # seconds for any file
 SLOWEST_READ = 1e6  # bytes a second, on top of that
+_WITH_HEADERS = (".las", ".laz")  # laspy reads one that is cut short without a word, so the reader alone cannot tell
 
 # The only classes that a cache entry may hold.
 _ALLOWED = {
@@ -99,9 +100,31 @@ class FactsCache:
 
 
 def read_all(
+    tasks: Collection[ReadTask], context: CheckContext, executor: Executor, hook: CloudHook | None
+) -> Generator[tuple[ReadTask, Reading], None, None]:
+    """In any order. With the user's own reader, tiles come last, and only their headers are taken from the files."""
+    if not context.reader:
+        yield from _read_files(tasks, context, executor, hook)
+        return
+    from lidaraudit.checks.measure.reader import measure_through_reader
+
+    stored: dict[ReadTask, Facts | None] = {task: None for task in tasks if task.kind == "tile"}
+    own = [task for task in tasks if task.kind == "cloud" or task.file.path.suffix.lower() in _WITH_HEADERS]
+    with closing(_read_files(own, context, executor, hook)) as readings:
+        for task, reading in readings:
+            if task.kind == "cloud" or isinstance(reading.facts, UnreadableError):
+                stored.pop(task, None)
+                yield task, reading
+            else:
+                stored[task] = reading.facts
+    for task, header in stored.items():
+        yield task, Reading(measure_through_reader(context.reader, task.file, header, context.measuring))
+
+
+def _read_files(
     tasks: Iterable[ReadTask], context: CheckContext, executor: Executor, hook: CloudHook | None
 ) -> Generator[tuple[ReadTask, Reading], None, None]:
-    """In any order. A failure is never cached, since the machine may be at fault and not the file."""
+    """A failure is never cached, since the machine may be at fault and not the file."""
     cache = FactsCache(context.measuring) if context.settings.cache else None
     sizes = {}
     for task in tasks:

@@ -110,6 +110,10 @@ def unless(found: Callable[[CheckContext], object], reason: str) -> SkipRule:
     return lambda context: "" if found(context) else reason if context.config else _NO_CONFIG
 
 
+def unless_lock(context: CheckContext) -> str:
+    return "" if context.lock else "it needs `lidaraudit init`, or --spt"
+
+
 @cache
 def all_checks() -> tuple[Check, ...]:
     """Every check in the order that they run: by scope, then by the name of its module, and then as written."""

@@ -8,18 +8,22 @@ from os.path import realpath
 from pathlib import Path
 from statistics import median
 
-from lidaraudit.checks.context import USUAL_VOXEL, CheckContext, Scanned, ScannedDataset
-from lidaraudit.checks.facts import Facts, TileFacts
+from lidaraudit.checks.context import USUAL_VOXEL, CheckContext, Scanned, ScannedCloud, ScannedDataset, ScannedTile
+from lidaraudit.checks.dataset import is_local
+from lidaraudit.checks.facts import FEWEST_POINTS, Facts, TileFacts
 from lidaraudit.checks.reading import CloudHook, ReadTask, read_all
 from lidaraudit.checks.registry import choose_checks, find_check
 from lidaraudit.errors import UnreadableError
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.results.lock import Lock
 from lidaraudit.results.scan import FileSummary, Kind, ScanResult, Skipped, SplitSummary
+from lidaraudit.settings.labels import DROPPED, VOID
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset
+from lidaraudit.spt.process import LiveDataset
 from lidaraudit.wording import counted
 
 
@@ -30,9 +34,11 @@ def scan_dataset(
     progress: Progress = quiet,
     also: CloudHook | None = None,
     executor: Executor | None = None,
+    lock: Lock | None = None,
+    reader: LiveDataset | None = None,
 ) -> ScanResult:
     """Ctrl-C ends the reading, and gives what was found in the files that were done."""
-    start, context = time.perf_counter(), CheckContext(config, settings)
+    start, context = time.perf_counter(), CheckContext(config, settings, lock, reader)
     checks = choose_checks(settings.select, settings.ignore)
     planned = list(_plan(dataset))
     paths = defaultdict(list)
@@ -78,6 +84,8 @@ def scan_dataset(
         stopped="interrupted" if interrupted else "",
         seconds=time.perf_counter() - start,
         unknowns=tuple(dict.fromkeys(unknowns)),
+        class_names={"tile": dict(_code_names(scanned, context)), "cloud": dict(_label_names(scanned, context))},
+        unmapped=tuple(tile.path for tile in scanned.tiles if not _has_known_labels(tile, context)),
     )
 
 
@@ -125,6 +133,35 @@ def _summarise_splits(files: Sequence[FileSummary]) -> Iterator[SplitSummary]:
             )
 
 
+def _code_names(scanned: ScannedDataset, context: CheckContext) -> Iterator[tuple[int, str]]:
+    """What each class code of the tiles becomes in training."""
+    labels = context.label_map
+    for code in sorted({code for tile in scanned.tiles for code in tile.facts.classes}):
+        if labels and labels.knows(code):
+            if (label := labels[code]) is None or label == DROPPED:
+                yield code, "unmapped" if label is None else "left out"
+            else:
+                yield code, context.class_name(label) or f"id {label}"
+
+
+def _label_names(scanned: ScannedDataset, context: CheckContext) -> Iterator[tuple[int, str]]:
+    """The name of each training id of the clouds. A cloud itself tells which is void."""
+    for cloud in (cloud for cloud in scanned.clouds if cloud.facts.classes):
+        for label in cloud.facts.classes:
+            is_void = label == cloud.facts.void
+            if name := context.class_name(VOID if is_void else label):
+                yield label, name
+
+
+def _has_known_labels(tile: ScannedTile, context: CheckContext) -> bool:
+    labels = context.label_map
+    return (
+        tile.facts.points < FEWEST_POINTS
+        or not tile.facts.classes
+        or bool(labels and all(map(labels.knows, tile.facts.classes)))
+    )
+
+
 def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> Iterator[str]:
     """Sentences on what the checks that ran had to assume, or could not look at."""
     config = context.config
@@ -134,7 +171,7 @@ def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> 
         yield f"With no config, coarse-positions took the voxel size to be {USUAL_VOXEL:g} m."
     if "value-range" in ran and not (config and config.max_intensity):
         yield "value-range did not check intensity, which needs max_intensity in the config."
-    if "mostly-void" in ran and not (config and config.num_classes):
+    if "mostly-void" in ran and context.label_map and context.label_map.is_list and not (config and config.num_classes):
         yield f"With no num_classes, the label map's highest id, {context.num_classes}, was taken to be void."
     if "ground-fit" in ran and context.step("GroundElevation").get("verticality_threshold"):
         yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."
@@ -153,6 +190,10 @@ def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> 
     splits = {cloud.split for cloud in scanned.clouds if not cloud.linked}
     if "split-overlap" in ran and len(splits) > 1 and (lost := sum(not cloud.facts.cover for cloud in scanned.clouds)):
         yield f"split-overlap sought only copies of {counted(lost, 'cloud')} with no pos_offset."
+    readable: list[ScannedTile | ScannedCloud] = [*scanned.tiles, *scanned.clouds]
+    local = [file for file in readable if is_local(file.facts) and not file.linked]
+    if "split-overlap" in ran and len({file.split for file in local}) > 1:
+        yield f"split-overlap sought only copies of {counted(len(local), 'file')} in local coordinates."
     if "unreadable-file" not in ran:
         unread = [each for each in find_check("unreadable-file").run(scanned, context) if isinstance(each, Finding)]
         yield from (f"{each.path} was not checked. {each.message}" for each in (*unread, *scanned.dataset.findings))

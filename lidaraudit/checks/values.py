@@ -5,27 +5,35 @@ from collections.abc import Iterator
 from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS
 from lidaraudit.checks.registry import Check, Problem, unless
+from lidaraudit.settings.labels import VOID
 from lidaraudit.wording import commonest, counted
 
 _DIMENSION_NAMES = {"rgb": "colour", "intensity": "intensity"}
 
 
 def _unless_label_map(context: CheckContext) -> str:
-    return "" if context.label_map else "it needs --label-map, or ID2TRAINID in the config"
+    return "" if context.label_map else "it needs `lidaraudit init`, --label-map, or ID2TRAINID in the config"
 
 
 @Check("tile", "error", advice="Extend the label map, or reclassify these points.", skip=_unless_label_map)
 def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
-    """A class code lies beyond the label map.
+    """A class code has no entry in the label map.
 
-    The map is `--label-map`, or `ID2TRAINID` in the config. Looking the code up raises `IndexError`, or makes the
-    label void without a word.
+    The map is `--label-map`, or else the lock's, or else `ID2TRAINID` in the config. Looking the code up raises
+    `IndexError`, or makes the label void without a word. In a map of pairs, `*:void` stands for all other codes.
     """
-    length = len(context.label_map or ())
-    beyond = [f"{code} ({counted(count, 'point')})" for code, count in tile.facts.classes.items() if code >= length]
-    if beyond and tile.facts.points >= FEWEST_POINTS:
-        codes = f"{'codes' if len(beyond) > 1 else 'code'} {', '.join(beyond[:8])}{', ...' * (len(beyond) > 8)}"
-        yield Problem(f"The tile has class {codes}, but the label map ends at {length - 1}.", "classification")
+    labels = context.label_map
+    assert labels
+    unmapped = [code for code in tile.facts.classes if labels.knows(code) and labels[code] is None]
+    if unmapped and tile.facts.points >= FEWEST_POINTS:
+        shown = ", ".join(f"{code} ({counted(tile.facts.classes[code], 'point')})" for code in unmapped[:8])
+        codes = f"{'codes' if len(unmapped) > 1 else 'code'} {shown}{', ...' * (len(unmapped) > 8)}"
+        fault = "but the label map has no id for that"
+        if labels.is_list:
+            fault = f"but the label map ends at {len(labels.ids) - 1}"
+        elif labels.tried is not None:
+            fault = "on which your reader raises"
+        yield Problem(f"The tile has class {codes}, {fault}.", "classification")
 
 
 @Check("tile", "warning", advice="Check the label map, or leave the tile out.", skip=_unless_label_map)
@@ -33,13 +41,12 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     """More than `void_share` of a training or validation tile's points map to void.
 
     There is nothing to learn, and a batch with no labelled point has a NaN loss. Void is any id from `num_classes` up,
-    or below 0. Without a config, it is the highest id of the label map.
+    or below 0. Without a config, it is the highest id of a label map that is given as a list.
     """
     facts, most = tile.facts, context.thresholds.void_share
     if tile.split == "test" or facts.points < FEWEST_POINTS:
         return
-    mapped = sum(count for code, count in facts.classes.items() if code < len(context.label_map or ()))
-    void = (mapped - sum(context.train_ids(facts.classes).values())) / facts.points
+    void = context.train_ids(facts.classes)[VOID] / facts.points
     if void > most:
         yield Problem(f"{void:.1%} of the points map to void; the limit is {most:.1%}.", "classification")
 

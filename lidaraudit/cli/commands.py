@@ -62,9 +62,27 @@ _SCHEDULER = flag("--scheduler ADDRESS", "Run on this Dask cluster, such as tcp:
 _UPDATE_BASELINE = click.Option(
     ["--update-baseline"], is_flag=True, help="Accept this scan's findings, and write them to the baseline."
 )
+_PYTHON = flag("--python INTERPRETER", "The Python that you train with, for --spt.  [default: this one]")
 _SPT = (
     flag("--spt CHECKOUT", "Run your own datamodule and transforms, from this checkout. It runs your code."),
-    flag("--python INTERPRETER", "The Python that you train with, for --spt.  [default: this one]"),
+    _PYTHON,
+)
+_ASK_SPT = (
+    flag("--spt CHECKOUT", "Ask your dataset class afresh, and read raw tiles with its reader. It runs your code."),
+    _PYTHON,
+)
+
+init = api_command(
+    "init",
+    """Ask your SPT what it would train on, so that the other commands need no arguments.
+
+    Runs your dataset class once, without downloading or preprocessing anything. Writes lidaraudit.toml and
+    lidaraudit.lock in the working folder. Commit both.
+    """,
+    click.Option(["--spt"], required=True, metavar="CHECKOUT", help="Your checkout of SPT. It runs your code."),
+    _PYTHON,
+    *map(option_flag, options_of("init")),
+    flag("--settings FILE", "The settings file of an earlier init.  [default: the one in the working folder]"),
 )
 
 scan = api_command(
@@ -74,6 +92,7 @@ scan = api_command(
     PATH is a dataset tree, a folder or a file. Without --config, the checks that need it are listed as skipped.
     """,
     *options("scan"),
+    *_ASK_SPT,
     _UPDATE_BASELINE,
     _SCHEDULER,
 )
@@ -110,6 +129,7 @@ risk = api_command(
     from, and remedies with the risk measured after each. Exits 1 when the risk is above --max-risk.
     """,
     *options("risk"),
+    *_ASK_SPT,
 )
 
 gate = api_command(
@@ -120,6 +140,7 @@ gate = api_command(
     nothing to replay it exits 2, unless --scan-only is given.
     """,
     *options("gate"),
+    *_ASK_SPT,
     _UPDATE_BASELINE,
     _SCHEDULER,
 )
@@ -133,6 +154,7 @@ fix = api_command(
     are reflinks or hard links where the disk allows.
     """,
     *options("fix"),
+    *_ASK_SPT,
     flag("--out DIR", "A new or empty folder, outside the input. It becomes the data_dir."),
     click.Option(["--dry-run"], is_flag=True, help="Report what would be done, and write nothing."),
 )
@@ -176,4 +198,4 @@ def checks(name: str | None, style: str) -> None:
     show_checks(name, style)
 
 
-COMMANDS = (scan, replay, reproduce, risk, gate, guard, fix, retile, checks)
+COMMANDS = (init, scan, replay, reproduce, risk, gate, guard, fix, retile, checks)

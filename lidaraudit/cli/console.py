@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TextIO
 
-from lidaraudit.errors import AuditError, is_out_of_memory
+from lidaraudit.errors import AuditError, UserCodeError, is_out_of_memory
 from lidaraudit.wording import printable, safe_in_log
 
 _RETRY_SECONDS = 0.05
@@ -30,7 +30,7 @@ def write(text: str, stream: TextIO | None) -> None:
 
 
 def complain(error: BaseException) -> str:
-    """Say in one line on standard error why the job was not done, and return that reason."""
+    """Say on standard error why the job was not done, and return that reason."""
     if isinstance(error, AuditError):
         message = str(error)
     elif is_out_of_memory(error):
@@ -40,8 +40,11 @@ def complain(error: BaseException) -> str:
     if os.environ.get("LIDARAUDIT_DEBUG"):
         with suppress(OSError):
             traceback.print_exception(error)
-    write(safe_in_log(f"lidaraudit: {printable(message)}\n"), sys.stderr)
-    return message
+    lines = [message]
+    if isinstance(error, UserCodeError) and error.trace:
+        lines += ["Your code's traceback, most recent call last:", *(f"  {frame}" for frame in error.trace)]
+    write(safe_in_log("lidaraudit: " + "".join(f"{printable(line)}\n" for line in lines)), sys.stderr)
+    return "\n".join(lines)
 
 
 @contextmanager

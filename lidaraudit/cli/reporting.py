@@ -120,12 +120,18 @@ def _call_api(command: str, flags: dict[str, Any], progress: Progress) -> Audit:
 
     if command == "reproduce":  # it takes no settings, and shows no progress
         return api.reproduce(flags["case"], device=flags["device"] or "auto", spt=flags["spt"], python=flags["python"])
+    if command == "init":  # it reads no settings file from a folder above
+        return api.init(progress=progress, **_given(flags))
     return getattr(api, command)(progress=progress, **_keywords(command, flags))
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None and value != ()}
 
 
 def _keywords(command: str, flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, and the settings file, as keywords of the API."""
-    given = {name: value for name, value in flags.items() if value is not None and value != ()}
+    given = _given(flags)
     file, isolated = given.pop("settings", None), given.pop("no_settings")
     if file is not None and isolated:
         raise AuditError("Give --settings or --no-settings, not both.")

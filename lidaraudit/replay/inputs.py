@@ -1,5 +1,6 @@
 """What every replay, forecast and repair starts from. It needs no torch, so a scan can run while that loads."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.transforms.base import TRANSFORMS
 
 MAX_EPOCHS = 1_000_000_000
+_RULE_OF_THREE = 3  # no failure in n passes rules out a rate above 3 / n, with 95% confidence
+_LEAST_RISK = 1e-5
 REMAKE = "Delete it, and SPT will make it again from its raw tile."
 
 
@@ -37,7 +40,10 @@ class RunInputs:
 
     @property
     def epochs(self) -> int:
+        """Of training. For inference alone, the passes over the test clouds that rule out a risk above the limit."""
         epochs = self.settings.epochs or self.config.max_epochs
+        if self.config.prepare_only_test:
+            epochs = self.settings.epochs or math.ceil(_RULE_OF_THREE / max(self.settings.max_risk, _LEAST_RISK))
         if not epochs:
             raise AuditError(
                 f"{self.config.source} does not say how long training runs. Give --set trainer.max_epochs=N, or say "
@@ -49,7 +55,7 @@ class RunInputs:
 
     def passes(self, split: str) -> int:
         """How many times a replay goes through a split."""
-        return self.epochs if split == "train" else 1
+        return self.epochs if split == self.config.main_split else 1
 
     def load(self, notes: "RunNotes") -> SkeletonArchive:
         """The skeletons. Each cloud that has none becomes a finding."""

@@ -85,9 +85,11 @@ def reproduce_live(path: Path, spt: SptCheckout, device: str = "auto") -> Reprod
     with tempfile.TemporaryDirectory(prefix="lidaraudit-") as scratch, launch(spt) as process:
         clouds = list(_clouds(saved, Path(scratch)))
         doing = f"building the datamodule of {folder} on {device}"
-        about = process.ask(doing, "start", config=config, trusted=False, device=device, splits=[saved.case.split])
+        about = process.ask(
+            doing, "batches.start", config=config, trusted=False, device=device, splits=[saved.case.split]
+        )
         batch = {"stage": data["stage"], "epoch": saved.case.epoch, "clouds": clouds, "seed": data["chain_seed"]}
-        record = process.ask(f"running {folder}", "batch", **batch)
+        record = process.ask(f"running {folder}", "batches.batch", **batch)
     if (then := data["versions"].get("torch")) != (now := about["versions"]["torch"]):
         notes.append(f"The case was saved with torch {then}, and torch {now} may draw differently from its seed.")
     if not record.get("inspected", True):

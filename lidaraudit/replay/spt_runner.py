@@ -149,15 +149,16 @@ class DriverPool:
     ) -> None:
         """`batches` counts each split's."""
         tree = compose(config.source, config.overrides)
-        doing, start = "building the datamodule", {"config": tree, "trusted": True, "splits": list(batches)}
+        doing = "building the datamodule"
+        start: dict[str, Any] = {"config": tree, "trusted": True, "splits": list(batches)}
         count = settings.workers or _worthwhile(sum(batches.values()), settings.memory)
         threads = 1 if count > 1 else None
         self._processes = [stack.enter_context(launch(spt, threads))]
-        self.about = self._processes[0].ask(doing, "start", device=settings.device, **start)
+        self.about = self._processes[0].ask(doing, "batches.start", device=settings.device, **start)
         if self.about["device"] == "cpu":  # a GPU is kept busy by one
             others = [stack.enter_context(launch(spt, threads)) for _ in range(count - 1)]
             for process in others:
-                process.send(doing, "start", device="cpu", **start)
+                process.send(doing, "batches.start", device="cpu", **start)
             for process in others:
                 process.receive()
             self._processes += others
@@ -171,7 +172,7 @@ class DriverPool:
                 idle.append(process)
             process, names = idle.pop(), ", ".join(cloud["path"] for cloud in batch.request["clouds"])
             doing = f"running {batch.split} batch {batch.batch} of epoch {batch.epoch} ({names})"
-            process.send(doing, "batch", **batch.request)
+            process.send(doing, "batches.batch", **batch.request)
             busy.append((process, batch))
         for process, done in busy:
             yield done, process.receive()

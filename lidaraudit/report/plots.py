@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -29,6 +30,7 @@ MAX_SITES = 4
 MAX_MAPS = 12
 MAX_SPOTS = 1500
 """On each map, the most dangerous first. The GeoJSON has them all."""
+_CLASS_TITLE_LENGTH = 18
 CLASSES_SHOWN = 14
 
 _DRAWING_ORDER = {"clean": 0, "warning": 1, "error": 2}
@@ -107,13 +109,14 @@ def dataset_charts(scan: ScanResult) -> Iterator[tuple[str, bytes]]:
         if not files:
             continue
         with rc_context({"font.size": 9, "svg.hashsalt": "lidaraudit", "text.usetex": False}):
-            figure = Figure(figsize=(11, 2.7))
-            figure.subplots_adjust(left=0.05, right=0.995, bottom=0.18, top=0.88, wspace=0.22)
+            named = bool(scan.class_names.get(kind))
+            figure = Figure(figsize=(11, 3.3 if named else 2.7))
+            figure.subplots_adjust(left=0.05, right=0.995, bottom=0.36 if named else 0.18, top=0.88, wspace=0.22)
             sizes, densities, classes = figure.subplots(1, 3)
             _histogram(sizes, files, "points", "Points per file")
             _histogram(densities, files, "density", "Points per square metre")
             splits = [split for split in scan.splits if split.kind == kind]
-            _class_bars(classes, splits, "LAS class code" if kind == "tile" else "Training class")
+            _class_bars(classes, scan, splits, "LAS class code" if kind == "tile" else "Training class")
             compact = {"borderpad": 0, "handlelength": 0.8, "handletextpad": 0.4, "columnspacing": 0.9}
             figure.legend(*sizes.get_legend_handles_labels(), loc="upper right", ncols=3, frameon=False, **compact)
             svg = io.BytesIO()
@@ -203,7 +206,7 @@ def _histogram(axes: Axes, files: Sequence[FileSummary], measure: str, title: st
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _class_bars(axes: Axes, splits: Sequence[SplitSummary], title: str) -> None:
+def _class_bars(axes: Axes, scan: ScanResult, splits: Sequence[SplitSummary], title: str) -> None:
     shares = {split.split: split.class_shares for split in splits if any(split.classes.values())}
     largest: dict[int, float] = {}
     for label, share in (pair for split in shares.values() for pair in split.items()):
@@ -217,7 +220,11 @@ def _class_bars(axes: Axes, splits: Sequence[SplitSummary], title: str) -> None:
     for number, (split, own) in enumerate(shares.items()):
         at = np.arange(len(labels)) - 0.4 + width * (number + 0.5)
         axes.bar(at, [own.get(label, 0) for label in labels], width, color=_COLOURS[split])
-    axes.set_xticks(range(len(labels)), [str(label) for label in labels])
+    titles = [scan.class_title(splits[0].kind, label)[:_CLASS_TITLE_LENGTH] for label in labels]
+    slanted: dict[str, Any] = (
+        {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if any(" " in each for each in titles) else {}
+    )
+    axes.set_xticks(range(len(labels)), titles, parse_math=False, **slanted)
     axes.yaxis.set_major_locator(MaxNLocator(5))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from lidaraudit.errors import Status
 from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.results.lock import InitResult
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
@@ -70,6 +71,7 @@ class Audit:
     reproduction: Reproduction | None = None
     repair: FixResult | None = None
     retiling: RetileResult | None = None
+    init: InitResult | None = None
     ignored: tuple[Finding, ...] = ()
     """Set aside by per-path ignores."""
     baseline: BaselineUse | None = None
@@ -79,7 +81,10 @@ class Audit:
     """What the data and the config leave open. `incomplete` has these and those of each result."""
     rerun: tuple[str, ...] = ()
     """The command to run again once an unknown is settled."""
+    spt_flags: tuple[str, ...] = ("--spt", "CHECKOUT", "--python", "INTERPRETER")
+    """What a command needs to run the user's own code."""
     settings_file: Path | None = None
+    lock_file: Path | None = None
     error: str = ""
     """Why the job could not be finished. What was found before that is still here."""
     interrupted: bool = False

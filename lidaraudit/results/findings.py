@@ -37,6 +37,10 @@ class Unknown:
     """What to do. The report follows it with a colon and the user's command."""
     flags: tuple[str, ...] = ()
     """What to add to that command."""
+    needs_spt: bool = False
+    """The command also needs the flags that run the user's own code."""
+    command: tuple[str, ...] = ()
+    """Another command to run, in place of the user's."""
 
 
 def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> Unknown:

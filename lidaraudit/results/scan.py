@@ -83,3 +83,11 @@ class ScanResult:
     stopped: Literal["", "interrupted"]
     seconds: float
     unknowns: tuple[Unknown, ...] = ()
+    class_names: dict[Kind, dict[int, str]] = field(default_factory=dict)
+    """The user's name for each class code of the tiles, and for each training id of the clouds. Void is marked."""
+    unmapped: tuple[Path, ...] = ()
+    """The tiles whose labels were not checked, for want of a label map."""
+
+    def class_title(self, kind: Kind, label: int) -> str:
+        """A class as a table shows it: its number, and its name where it has one."""
+        return f"{label} {self.class_names.get(kind, {}).get(label, '')}".rstrip()

@@ -1,22 +1,25 @@
-"""Finds and reads `lidaraudit.toml`, and merges it with what the user gave directly."""
+"""Finds, reads and writes `lidaraudit.toml`, and merges it with what the user gave directly."""
 
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lidaraudit.errors import AuditError
 from lidaraudit.settings.options import OPTIONS, read_values
+from lidaraudit.storage import write_whole
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+SETTINGS_FILE = "lidaraudit.toml"
 MAX_FILE_BYTES = 4_000_000
+_SIGNATURE = "# Written by `lidaraudit init`, which keeps any settings that you add."
 _OUTPUTS = ("out", "geojson")
 # Python's `True` is accepted for TOML's `true`. Strings and comments are matched too, to skip any inside them.
 _PYTHON_BOOLEAN = re.compile(
@@ -37,12 +40,18 @@ class SettingsFile:
 def find_settings() -> Path | None:
     """The nearest settings file at or above the working folder, as a path relative to it."""
     for depth in range(len(Path.cwd().parts)):
-        own, shared = (Path(*[".."] * depth, name) for name in ("lidaraudit.toml", "pyproject.toml"))
+        own, shared = (Path(*[".."] * depth, name) for name in (SETTINGS_FILE, "pyproject.toml"))
         if os.path.lexists(own):
             return own
         if os.path.isfile(shared) and _section(shared) is not None:  # noqa: PTH113 (is_file can raise)
             return shared
     return None
+
+
+def own_settings() -> Path | None:
+    """The settings file of the working folder itself."""
+    found = find_settings()
+    return found if found and found.parent == Path() else None
 
 
 def load_settings(file: Path) -> SettingsFile:
@@ -77,11 +86,34 @@ def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     if "ignore" not in given:
         merged["ignore"] = tuple(name for name in stored.get("ignore", ()) if name not in given.get("select", ()))
     # The file's overrides were written for the file's config, and would quietly change another.
-    same_config = "config" not in stored or stored["config"].resolve() == merged["config"].resolve()
+    # One that is not on this machine has moved, as in CI.
+    same_config = (
+        "config" not in stored
+        or not stored["config"].exists()
+        or stored["config"].resolve() == merged["config"].resolve()
+    )
     replaced = {_override_key(override) for override in given.get("overrides", ())}
     kept = [each for each in stored.get("overrides", ()) if same_config and _override_key(each) not in replaced]
     merged["overrides"] = (*kept, *given.get("overrides", ()))
     return merged
+
+
+def write_run_settings(file: Path, config: str, overrides: Sequence[str]) -> bool:
+    """Set the config and the overrides, and keep the rest. False for a file that the user wrote, which is left."""
+    import tomlkit
+
+    source = file.read_text(encoding="utf-8-sig") if os.path.lexists(file) else f"{_SIGNATURE}\n"
+    if not source.startswith(_SIGNATURE):
+        return False
+    document = tomlkit.parse(_with_toml_booleans(source))
+    section: Any = document.get("tool", {}).get("lidaraudit", document)
+    section["config"], section["overrides"] = config, tomlkit.item(list(overrides)).multiline(True)
+    write_whole(file, tomlkit.dumps(document).encode(), signature=_SIGNATURE.encode())
+    return True
+
+
+def _with_toml_booleans(source: str) -> str:
+    return _PYTHON_BOOLEAN.sub(lambda hit: hit[0].lower() if hit["boolean"] else hit[0], source)
 
 
 def _override_key(override: str) -> str:
@@ -97,7 +129,7 @@ def _section(file: Path) -> dict[str, Any] | None:
         source = file.read_text(encoding="utf-8-sig")
         if shared and "lidaraudit" not in source:
             return None
-        document = tomllib.loads(_PYTHON_BOOLEAN.sub(lambda hit: hit[0].lower() if hit["boolean"] else hit[0], source))
+        document = tomllib.loads(_with_toml_booleans(source))
     except OSError as error:
         raise AuditError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -11,6 +11,7 @@ from typing import Any, Literal, get_args
 import attrs
 
 from lidaraudit.errors import AuditError
+from lidaraudit.settings.labels import LabelMap, read_label_map
 from lidaraudit.settings.thresholds import Thresholds
 from lidaraudit.settings.values import (
     Reader,
@@ -42,6 +43,7 @@ _SCAN, _REPLAY, _FORECAST = ("scan", "gate"), ("replay", "gate"), ("risk", "gate
 _LIMIT = (*_FORECAST, "fix")
 _EPOCHS = (*_LIMIT, "replay")
 _INPUT = (*_EPOCHS, "scan")
+_CONFIG = (*_INPUT, "init")
 _RETILE = ("retile",)
 
 _severity = choice(*get_args(Severity))
@@ -90,10 +92,10 @@ class Settings:
 
     paths: tuple[Path, ...] = option((), several(path), ())
     config: Path | None = option(
-        None, path, _INPUT, "--config PATH", "A YAML file, a Hydra config folder or an SPT checkout."
+        None, path, _CONFIG, "--config PATH", "A YAML file, a Hydra config folder or an SPT checkout."
     )
     overrides: tuple[str, ...] = option(
-        (), several(text), _INPUT, "--set KEY=VALUE", "A Hydra override, as passed to training. Repeatable."
+        (), several(text), _CONFIG, "--set KEY=VALUE", "A Hydra override, as passed to training. Repeatable."
     )
     hash: str | None = option(
         None, text, _INPUT, "--hash NAME", "The hash folder to use.", shown="SPT's hash of the config"
@@ -138,13 +140,21 @@ class Settings:
         write=lambda limits: [f"{name}={limit:.15g}" for name, limit in limits.items()],
         convert=Thresholds.of,
     )
-    label_map: tuple[int, ...] | None = option(
+    label_map: LabelMap | None = option(
         None,
-        listed(count(0)),
+        read_label_map,
         _SCAN,
-        "--label-map ID,...",
-        "The training id of each LAS class code, from code 0.",
-        write=lambda ids: [",".join(map(str, ids))],
+        "--label-map MAP",
+        "The training id of each class code: pairs such as 2:0,6:1,*:void, or a list of ids from code 0.",
+    )
+    class_names: tuple[str, ...] = option(
+        (),
+        listed(text),
+        _SCAN,
+        "--class-names NAME,...",
+        "From training id 0.",
+        write=lambda names: [",".join(names)],
+        convert=several(text),
     )
     baseline: Path | None = option(
         None, path, _SCAN, "--baseline FILE", "Findings that are accepted; only new ones count."
@@ -171,6 +181,7 @@ class Settings:
         100, count(1), _EPOCHS, "--pool-buckets N", "Buckets whose batches are shuffled together."
     )
     drop_last: bool = option(False, switch, _EPOCHS, "--drop-last", "Leave out each epoch's short last batch.")
+    keeps_links: bool = option(False, switch, _EPOCHS, "--keeps-links", "Your SPT 3 has the patch to NAG.select.")
     memory: int | None = option(
         None, size, _EPOCHS, "--memory SIZE", "The workspace's budget, such as 4GB.", shown="from the machine"
     )

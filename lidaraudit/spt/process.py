@@ -1,4 +1,4 @@
-"""Reaches the user's own SPT: runs `driver.py` in their interpreter, and writes the guard into their checkout."""
+"""Reaches the user's own SPT: runs the driver in their interpreter, and writes the guard into their checkout."""
 
 import json
 import os
@@ -8,17 +8,25 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from lidaraudit.errors import AuditError
+from lidaraudit.errors import AuditError, UserCodeError
 from lidaraudit.settings.values import PathLike
 from lidaraudit.storage import write_whole
 
-_LOG_TAIL = 20_000  # bytes
 GUARD_MODULE = "lidaraudit_guard"
+START_SECONDS = 600.0  # importing SPT from a cluster's shared disk can take minutes
+READ_SECONDS = 60.0  # for the user's reader, on the smallest tile
+
+_DRIVER = Path(__file__).with_name("driver") / "main.py"
+_LOG_TAIL = 100_000  # bytes
+_FRAMES_SHOWN = 12
+_LOGGED_ERROR = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+_STACK_DUMP = re.compile(r"(?:Fatal Python error: (?P<signal>[^\n]*)|Timeout \([\d:.]+\)!)\n(?P<stacks>.*)", re.DOTALL)
+_DUMPED_FRAME = re.compile(r'File "(.+)", line (\d+) in (.*)')
 
 
 @dataclass(frozen=True)
@@ -45,48 +53,70 @@ class SptCheckout:
 
 
 class DriverProcess:
-    """A running `driver.py`, which answers each JSON request with one reply."""
+    """A running driver, which answers each JSON request with one reply."""
 
     def __init__(self, spt: SptCheckout, child: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
         assert child.stdin and child.stdout
         self._spt, self._child, self._log = spt, child, log
         self._requests, self._replies = child.stdin, child.stdout
-        self._doing = ""
+        self._doing, self._seconds = "", 0.0
+        self.has_ended = False
 
-    def send(self, doing: str, call: str, **arguments: Any) -> None:
-        """Ask the driver to run its method `call`. `doing` describes the request, for an error message."""
-        self._doing = doing
+    def send(self, doing: str, call: str, *, seconds: float = 0, **arguments: Any) -> None:
+        """Ask the driver to run `call`, and to end after `seconds` if it hangs. `doing` is for an error message."""
+        self._doing, self._seconds = doing, seconds
+        request = {"call": call, "seconds": seconds, **arguments}
         with suppress(OSError):  # if the process has ended, `receive` says why
-            self._requests.write(json.dumps({"call": call, **arguments}, default=str).encode() + b"\n")
+            self._requests.write(json.dumps(request, default=str).encode() + b"\n")
             self._requests.flush()
 
     def receive(self) -> dict[str, Any]:
-        reply = {"error": "", "see_log": True}
-        for line in self._replies:
-            with suppress(ValueError):  # a wrapper script may print before the driver starts
-                if line.startswith(b"{"):
-                    reply = json.loads(line)
-                    break
+        """Raises `UserCodeError` when the request failed."""
+        if (reply := self._next_reply()) is None:
+            reply = self._last_words()
         if "error" not in reply:
             return reply
-        cause = " ".join(str(reply["error"]).split()) or f"it ended with status {self._child.wait()}"
-        logged = self._last_error() if reply.get("see_log") else ""
-        raise AuditError(f"{self._spt.python} failed in {self._spt.checkout} while {self._doing}: {cause}.{logged}")
+        errors = _LOGGED_ERROR.findall(self._log_tail()) if reply.get("see_log") else []
+        logged = f" Its last error: {errors[-1][:500].strip()}" if errors else ""
+        cause = str(reply["error"]).rstrip(".")
+        message = f"{self._spt.python} failed in {self._spt.checkout} while {self._doing}: {cause}.{logged}"
+        raise UserCodeError(message, cause, [self._frame(*frame) for frame in reply["frames"][-_FRAMES_SHOWN:]])
 
     def ask(self, doing: str, call: str, **arguments: Any) -> dict[str, Any]:
         self.send(doing, call, **arguments)
         return self.receive()
 
-    def _last_error(self) -> str:
+    def _next_reply(self) -> dict[str, Any] | None:
+        for line in self._replies:
+            with suppress(ValueError):  # a wrapper script may print before the driver starts
+                if line.startswith(b"{"):
+                    return json.loads(line)
+        return None
+
+    def _last_words(self) -> dict[str, Any]:
+        """A reply for a process that has ended, from what `faulthandler` wrote to its log."""
+        self.has_ended, status = True, self._child.wait()
+        if not (dump := _STACK_DUMP.search(self._log_tail())):
+            return {"error": f"it ended with status {status}", "frames": [], "see_log": True}
+        # Each thread has a stack, with its innermost frame first. Ours is the one that holds the driver.
+        stack = next((each for each in dump["stacks"].split("\n\n") if str(_DRIVER) in each), "")
+        frames = [frame for frame in _DUMPED_FRAME.findall(stack.partition(str(_DRIVER))[0]) if frame[0][0] != "<"]
+        cause = f"it crashed ({dump['signal']})" if dump["signal"] else f"it hung for {self._seconds:,.0f} s"
+        return {"error": cause, "frames": [each for each in frames[::-1] if Path(each[0]).parent != _DRIVER.parent]}
+
+    def _frame(self, file: str, line: object, function: str, code: str | None = None) -> str:
+        where = f"{file.removeprefix(f'{self._spt.checkout}{os.sep}')}, line {line}, in {function}"
+        return f"{where}: {code[:200]}" if code else where
+
+    def _log_tail(self) -> str:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
-        errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", self._log.read().decode(errors="replace"), re.MULTILINE)
-        return f" Its last error: {errors[-1][:500].strip()}" if errors else ""
+        return self._log.read().decode(errors="replace")
 
 
 @contextmanager
 def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProcess]:
     """Start the driver in the user's interpreter, and kill it when the block ends."""
-    command = [spt.python, str(Path(__file__).with_name("driver.py")), str(spt.checkout)]
+    command = [spt.python, str(_DRIVER), str(spt.checkout)]
     environment = {**os.environ, **({"OMP_NUM_THREADS": str(threads)} if threads else {})}
     with tempfile.TemporaryFile() as log:
         try:
@@ -101,6 +131,22 @@ def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProce
             child.kill()
             with suppress(BrokenPipeError), child:  # closing flushes a request that it never read
                 pass
+
+
+class LiveDataset(ExitStack):
+    """The user's dataset class, built in their interpreter. It is built again after a crash, and ends when closed."""
+
+    def __init__(self, spt: SptCheckout, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.spt, self.config = spt, config
+        self._process: DriverProcess | None = None
+
+    @property
+    def process(self) -> DriverProcess:
+        if self._process is None or self._process.has_ended:
+            self._process = self.enter_context(launch(self.spt))
+            self._process.ask("building the dataset", "dataset.build", config=self.config, seconds=START_SECONDS)
+        return self._process
 
 
 def guard_override(module: str) -> str:

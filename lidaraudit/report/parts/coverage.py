@@ -17,7 +17,7 @@ def describe_unknowns(audit: Audit) -> Part:
     blocks: list[Block] = []
     entries, settle = [], []
     for number, unknown in enumerate(unknowns, 1):
-        words = _with_flags(audit.rerun, unknown.flags)
+        words = unknown.command or _with_flags(audit.rerun, audit.spt_flags if unknown.needs_spt else unknown.flags)
         blocks += [Line(unknown.reason), Command(unknown.remedy, words)]
         message = f"{unknown.reason} {unknown.remedy}: {shell(words)}"
         entries.append(Entry("incomplete", f"unknown ({number})", "warning", message))
@@ -51,8 +51,11 @@ def describe_left_out(audit: Audit) -> Part:
         for number, text in enumerate(audit.not_checked, 1):
             entries.append(Entry("coverage", f"not checked ({number})", "skipped", text))
     if audit.settings_file:
-        sections.append(Section("Settings", [Line(f"Read from {audit.settings_file}")]))
+        files = " and ".join(str(file) for file in (audit.settings_file, audit.lock_file) if file)
+        sections.append(Section("Settings", [Line(f"Read from {files}")]))
     data: dict[str, object] = {"not_checked": audit.not_checked, "settings": audit.settings_file}
+    if audit.lock_file:
+        data["lock"] = audit.lock_file
     if audit.scan:
         data |= {"ignored": audit.ignored, "baseline": audit.baseline}
     return Part(sections=sections, entries=entries, data=data)

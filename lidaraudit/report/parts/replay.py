@@ -140,6 +140,8 @@ def _verdict(result: ReplayResult) -> Iterator[str]:
             yield f"The {SPLIT_NAMES[split]} chain would {harm}, on {least}{failed}."
     if result.causes:
         yield f"Look first at {result.causes[0].cloud}."
+    elif not train.batches and (test := result.evaluation.get("test")) and test.batches > test.clouds:
+        yield f"No test batch failed ({test.batches:,} were replayed)."
     elif not train.batches:
         yield "No training batch was replayed."
     elif not result.failures and result.stopped != "fail-fast":

@@ -7,7 +7,7 @@ from lidaraudit.report.document import Block, Command, Entry, Fields, Line, Note
 from lidaraudit.report.json_report import plain
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import Finding
-from lidaraudit.results.scan import Kind, SplitSummary
+from lidaraudit.results.scan import Kind, ScanResult, SplitSummary
 from lidaraudit.wording import counted, joined, percent, rounded
 
 SHOWN_PER_CHECK = 3
@@ -43,9 +43,10 @@ def describe_dataset(audit: Audit) -> Part:
         "files_planned": scan.files_planned,
         "cached": scan.cached,
         "splits": [{**plain(split), "class_shares": split.class_shares} for split in scan.splits],
+        "class_names": scan.class_names,
         "seconds": round(scan.seconds, 3),
     }
-    sections = [_splits_section(kind, splits) for kind, splits in by_kind.items() if splits]
+    sections = [_splits_section(scan, kind, splits) for kind, splits in by_kind.items() if splits]
     return Part(sections=sections, data={"files": scan.files, "scan": summary})
 
 
@@ -54,7 +55,15 @@ def _verdict(audit: Audit) -> Iterator[str]:
     found = " and ".join(counted(count, severity) for severity, count in counts.items())
     if audit.scan is None:
         if found:
-            finder = "The replay" if audit.replay else "The check of the clouds" if audit.risk else "It"
+            finder = (
+                "The replay"
+                if audit.replay
+                else "The check of the clouds"
+                if audit.risk
+                else "The check of your dataset class"
+                if audit.init
+                else "It"
+            )
             yield f"{finder} found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."
         return
     if not found:
@@ -92,7 +101,7 @@ def _entries(audit: Audit) -> Iterator[Entry]:
         yield from (Entry("findings", check, "passed", "") for check in audit.checks if check not in not_passed)
 
 
-def _splits_section(kind: Kind, splits: Sequence[SplitSummary]) -> Section:
+def _splits_section(scan: ScanResult, kind: Kind, splits: Sequence[SplitSummary]) -> Section:
     levels = sorted({level for split in splits for level in split.nodes if level > 0})
     head = ["Split", "Files", "Points", "Points/m2", *(f"L{level} nodes" for level in levels)]
     rows = [
@@ -105,10 +114,12 @@ def _splits_section(kind: Kind, splits: Sequence[SplitSummary]) -> Section:
         ]
         for split in splits
     ]
-    classes = [(f"Classes in {split.split}", _class_shares(split)) for split in splits]
+    classes = [(f"Classes in {split.split}", _class_shares(scan, split)) for split in splits]
     return Section(KIND_TITLES[kind], [Table(head, rows), Fields(classes)])
 
 
-def _class_shares(split: SplitSummary) -> str:
+def _class_shares(scan: ScanResult, split: SplitSummary) -> str:
     shares = sorted(split.class_shares.items(), key=lambda pair: -pair[1]) if any(split.classes.values()) else []
-    return joined((f"{label} ({percent(share)})" for label, share in shares if share), limit=12)
+    return joined(
+        (f"{scan.class_title(split.kind, label)} ({percent(share)})" for label, share in shares if share), limit=12
+    )

@@ -77,8 +77,12 @@ class _ValueReader:
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> TrainingConfig:
     """Load a Hydra folder, an SPT checkout, a run's folder or one YAML file, with overrides as training takes them."""
-    path = Path(path)
-    reader = _ValueReader(ConfigTree(compose(path, overrides)))
+    return read_config(compose(Path(path), overrides), Path(path), overrides)
+
+
+def read_config(tree: dict[Any, Any], path: Path, overrides: Sequence[str]) -> TrainingConfig:
+    """The config in a tree that was composed from this path and these overrides."""
+    reader = _ValueReader(ConfigTree(tree))
     try:
         return _training_config(reader, path, tuple(overrides))
     except AbsentError as error:

@@ -101,6 +101,11 @@ class TrainingConfig:
     unresolved: tuple[str, ...] = field(default=(), compare=False)
     """The keys whose values only training can resolve, and that were taken as absent."""
 
+    @property
+    def main_split(self) -> str:
+        """The split that the run cannot do without."""
+        return "test" if self.prepare_only_test else "train"
+
     def to_yaml(self) -> str:
         """The settings as one config file, which loads to an equal config."""
         from omegaconf import OmegaConf

@@ -7,6 +7,7 @@ from pathlib import Path
 from lidaraudit.errors import AuditError
 from lidaraudit.formats.source import CloudSource, StoredCloud
 from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.results.lock import Lock
 from lidaraudit.spt.config.training import SPLITS, WHOLE_CONFIG, Tiling, TrainingConfig
 
 _SUBTILE_SUFFIX = re.compile(r"__TILE_(?:\d+-\d+_OF_(\d{1,9})-(\d{1,9})|\d+_OF_(\d{1,9}))\Z")
@@ -42,17 +43,23 @@ class Dataset:
     not_checked: tuple[str, ...] = ()
     """One sentence for each thing that was found and left out."""
     listed: bool = False
-    """The training clouds are those of the user's own list."""
+    """The training clouds are those of the user's own list, or of the lock."""
     unused: frozenset[str] = frozenset()
     """The ids of the tiles that this list marks as unused."""
     named: frozenset[Path] = frozenset()
     """The files that the user named one by one."""
     unknowns: tuple[Unknown, ...] = ()
     """The reasons to think that the run reads clouds that are not here."""
+    lock: Lock | None = None
+    """The lock that lists these files, where one does."""
+    absent: tuple[Path, ...] = ()
+    """The raw files that the lock lists and that SPT needs, but that do not exist."""
+    pending: frozenset[Path] = frozenset()
+    """The raw tiles that the lock lists, and that lack a cloud."""
 
-    def noting(self, sentence: str) -> "Dataset":
-        """A copy with one more sentence in `not_checked`."""
-        return replace(self, not_checked=(*self.not_checked, sentence))
+    def noting(self, *sentences: str) -> "Dataset":
+        """A copy with more sentences in `not_checked`."""
+        return replace(self, not_checked=(*self.not_checked, *sentences))
 
 
 def parse_cloud_id(cloud_id: str) -> tuple[str, Tiling]:
@@ -79,8 +86,9 @@ def clouds_to_replay(dataset: Dataset, config: TrainingConfig) -> dict[str, tupl
     """As `clouds_by_chain`, for a replay. Raises when a training epoch cannot be known, or would be empty."""
     _refuse_unknown_epochs(dataset, config)
     clouds = clouds_by_chain(dataset, config)
-    if not clouds["train"]:
+    if not clouds[config.main_split]:
         kind = "validation cloud (.h5) for train_on_val" if config.train_on_val else "training cloud (.h5)"
+        kind = "test cloud (.h5)" if config.prepare_only_test else kind
         raise AuditError(" ".join((f"There is nothing to replay: no {kind} was found.", *dataset.not_checked)))
     return clouds
 
@@ -100,9 +108,35 @@ def clouds_by_chain(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple
 
 def chains_run_on(split: str, config: TrainingConfig) -> list[str]:
     """The chains that SPT runs on the clouds of a split. With `trainval`, say, those of "val" are trained on too."""
+    if config.prepare_only_test:
+        return ["test"] if split == "test" else []
     validated = split == ("test" if config.val_on_test else "val")
     trained = validated if config.train_on_val else split == "train" or (split == "val" and config.trainval)
     return [chain for chain, runs in zip(SPLITS, (trained, validated, split == "test"), strict=True) if runs]
+
+
+def for_inference(dataset: Dataset) -> Dataset:
+    """The files that a run with `prepare_only_test` reads. Loose files are then test data, and not training data."""
+
+    def tested(files: tuple[DataFile, ...]) -> tuple[DataFile, ...]:
+        if dataset.root is None:
+            return tuple(replace(file, split="test") for file in files)
+        return tuple(file for file in files if file.split == "test")
+
+    is_flat = all(tile.split == "train" for tile in dataset.tiles)  # Any tile of a flat raw/ may be a test tile.
+    return replace(
+        dataset,
+        tiles=dataset.tiles if is_flat and dataset.root else tested(dataset.tiles),
+        clouds=tested(dataset.clouds),
+    )
+
+
+def tiles_to_preprocess(dataset: Dataset) -> list[DataFile]:
+    """The raw tiles that SPT will read. It skips those whose clouds exist."""
+    if dataset.lock:
+        return [tile for tile in dataset.tiles if tile.path in dataset.pending]
+    made = {parse_cloud_id(cloud.id)[0] for cloud in dataset.clouds} | dataset.unused
+    return [tile for tile in dataset.tiles if tile.id not in made]
 
 
 def is_confirmed(dataset: Dataset, config: TrainingConfig) -> bool:
@@ -116,12 +150,12 @@ def _refuse_unknown_epochs(dataset: Dataset, config: TrainingConfig) -> None:
             f"{config.source} trains EZ-SP's partition stage, whose clouds have one level and no superpoints: "
             "there is nothing to replay. Give the semantic stage's config and clouds."
         )
-    if "train" not in config.chains:
-        raise AuditError(f"{config.source} has no datamodule.on_device_train_transform to replay. {WHOLE_CONFIG}")
+    if (split := config.main_split) not in config.chains:
+        raise AuditError(f"{config.source} has no datamodule.on_device_{split}_transform to replay. {WHOLE_CONFIG}")
     if config.mini and not dataset.listed:
         raise AuditError(
             f"{config.source} sets datamodule.mini, so SPT trains on a few clouds that only its Python code names. "
-            "List them with --clouds, or pass --set datamodule.mini=false."
+            "Ask your SPT for them with `lidaraudit init`, or list them with --clouds."
         )
     if config.all_devices:
         raise AuditError(

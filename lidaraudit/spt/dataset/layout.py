@@ -150,9 +150,10 @@ def _list_files(
 
 def _place(folder: Path, steps: int, split: str, hash_name: str | None, below: tuple[str, ...]) -> TreePlace:
     """The place of a folder that lies `steps` below raw/ or processed/."""
-    return TreePlace(_ancestor(folder, steps + 1), _ancestor(folder, steps), split, hash_name, below)
+    return TreePlace(ancestor(folder, steps + 1), ancestor(folder, steps), split, hash_name, below)
 
 
-def _ancestor(folder: Path, steps: int) -> Path:
+def ancestor(folder: Path, steps: int) -> Path:
+    """The folder that lies `steps` above, spelt as this one is where that is possible."""
     parts = folder.parts if steps <= len(folder.parts) and ".." not in folder.parts else absolute(folder).parts
     return Path(*parts[: len(parts) - steps])
