@@ -1,4 +1,4 @@
-"""`scan` with every check on, against `lasinfo -cd` and against plain reading with h5py."""
+"""`scan` with every check on, against `lasinfo -cd` and against plain reading with h5py, and PLY against LAS."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ import h5py
 import laspy
 import numpy as np
 import pyproj
+from plyfile import PlyElement
 
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, best_of, measure
 from lidaraudit.formats.cloud import Cloud, Ragged, pointers_for
@@ -40,10 +41,11 @@ def run(folder: Path) -> Iterator[Figure]:
     (folder / "config.yaml").write_text(CONFIG)
     for suffix, point_format, tiles in (("las", 6, 24), ("las", 6, 2), ("laz", 6, 12), ("laz", 6, 1), ("laz", 3, 12)):
         yield _against_lasinfo(folder, suffix, point_format, tiles)
+    yield from _ply_against_las(folder)
     yield _against_h5py(folder)
     yield _second_scan(folder)
     yield Figure("--help", f"{best_of(5, lambda: measure([*LIDARAUDIT, '--help'], folder)):.2f} s", "under 0.3 s")
-    yield _largest_tile(folder)
+    yield from _largest_tile(folder)
 
 
 def _scan(folder: Path, data: str, *options: str) -> list[str]:
@@ -76,6 +78,31 @@ def _against_lasinfo(folder: Path, suffix: str, point_format: int, count: int) -
     return Figure(what, value, "at least 3 times")
 
 
+def _ply_against_las(folder: Path) -> Iterator[Figure]:
+    """The same points in each format. The runs take turns, so that other load on the machine falls on all alike."""
+    _write_tile(folder / "same.las", 200, 6)
+    for encoding, count in (
+        ("binary_little_endian", 1),
+        ("binary_little_endian", 12),
+        ("binary_big_endian", 12),
+        ("ascii", 1),
+    ):
+        las, ply = (_linked(folder / suffix, f".{suffix}", count) for suffix in ("las", "ply"))
+        os.link(folder / "same.las", las[0])
+        _write_ply(ply[0], las[0], encoding)
+        _link(las)
+        _link(ply)
+        turns = [[_seconds(folder, data, "--no-cache") for data in ("ply", "las")] for _ in range(5)]
+        ours, theirs = np.min(turns, axis=0)
+        shutil.rmtree(folder / "las")
+        shutil.rmtree(folder / "ply")
+        value = f"{ours / theirs:.2f} times the time of LAS ({ours:.2f} s against {theirs:.2f} s)"
+        yield Figure(
+            f"scan of {counted(count, 'tile')} of 4 million points, {encoding} PLY", value, "at most 1.5 times"
+        )
+    (folder / "same.las").unlink()
+
+
 def _against_h5py(folder: Path) -> Figure:
     clouds = _linked(folder / "clouds", ".h5", 200)
     write_cloud(_repeated(read_cloud(SYNTHETIC / "spt3" / "town_a.h5"), 8), clouds[0])
@@ -101,12 +128,14 @@ def _second_scan(folder: Path) -> Figure:
     return Figure("second scan of 1,400 unchanged tiles", f"{second:.2f} s, after {first:.2f} s", "under 2 s")
 
 
-def _largest_tile(folder: Path) -> Figure:
+def _largest_tile(folder: Path) -> Iterator[Figure]:
     _write_tile(folder / "large.las", 3500, 0)
-    usage = measure(_scan(folder, "large.las", "--no-cache"), folder)
-    (folder / "large.las").unlink()
-    value = f"{usage.peak_bytes / 1e6:.0f} MB, in {usage.seconds:.1f} s"
-    return Figure("memory to scan a tile of 70 million points", value, "under 1 GB")
+    _write_ply(folder / "large.ply", folder / "large.las", "binary_little_endian")
+    for name, kind in (("large.las", "tile"), ("large.ply", "PLY tile")):
+        usage = measure(_scan(folder, name, "--no-cache"), folder)
+        (folder / name).unlink()
+        value = f"{usage.peak_bytes / 1e6:.0f} MB, in {usage.seconds:.1f} s"
+        yield Figure(f"memory to scan a {kind} of 70 million points", value, "under 1 GB")
 
 
 def _linked(folder: Path, suffix: str, count: int) -> list[Path]:
@@ -141,6 +170,23 @@ def _write_tile(path: Path, towns: int, point_format: int) -> None:
                 noise = rng.integers(0, 8, (3, len(source)))
                 points.red, points.green, points.blue = (points.intensity // 16 + noise) << 8
             writer.write_points(points)
+
+
+def _write_ply(path: Path, source: Path, encoding: str) -> None:
+    """The points of a LAS file, with doubles for coordinates, as PDAL and CloudCompare export them."""
+    fields = {"x": "f8", "y": "f8", "z": "f8", "intensity": "u2", "classification": "u1"}
+    dtype = np.dtype(list(fields.items())).newbyteorder(">" if "big" in encoding else "<")
+    with laspy.open(source) as las, path.open("wb") as file:
+        element = PlyElement(
+            "vertex", PlyElement.describe(np.empty(0, dtype), "vertex").properties, las.header.point_count
+        )
+        file.write(f"ply\nformat {encoding} 1.0\n{element.header}\nend_header\n".encode())
+        for points in las.chunk_iterator(1_000_000):
+            rows = np.rec.fromarrays([np.asarray(points[name]) for name in fields], dtype)
+            if encoding == "ascii":
+                np.savetxt(file, rows, "%.3f %.3f %.3f %d %d")
+            else:
+                file.write(rows.tobytes())
 
 
 def _repeated(cloud: Cloud, across: int) -> Cloud:

@@ -151,27 +151,6 @@ def poor_partition(cloud: ScannedCloud, context: CheckContext) -> Iterator[Probl
 
 @Check(
     "cloud",
-    "warning",
-    advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
-    skip=unless(lambda context: context.measuring.voxel, "the config has no voxel size"),
-)
-def coarse_positions(cloud: ScannedCloud, context: CheckContext) -> Iterator[Problem]:
-    """Positions were rounded to `float32` more coarsely than the voxel size.
-
-    At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. The check finds
-    positions that are stored so large, and those that were rounded before the offset was taken away. Without a config,
-    the voxel size is 0.1 m.
-    """
-    if cloud.facts.rounding:
-        axis, step = cloud.facts.rounding
-        yield Problem(
-            f"Positions along {axis} come in steps of {step:g} m; voxels are {context.measuring.voxel:g} m.",
-            place_of([min(cloud.facts.nodes)], ["pos"]),
-        )
-
-
-@Check(
-    "cloud",
     "error",
     together=True,
     essential=True,

@@ -91,13 +91,17 @@ class TileFacts:
     header_faults: tuple[str, ...]
     dimensions: frozenset[str]
     classes: dict[int, int] = field(default_factory=dict)
-    """The number of points with each class code."""
-    greatest: dict[str, int] = field(default_factory=dict)
+    """The number of points with each class code, which may be negative. Empty when it has no labels."""
+    greatest: dict[str, float] = field(default_factory=dict)
     """The greatest value of each dimension that the config uses."""
     constant: frozenset[str] = frozenset()
     """Those of the same dimensions that have one value at every point."""
     saturated: int = 0
     """The number of points with an intensity far above the config's `max_intensity`."""
+    non_finite: dict[str, int] = field(default_factory=dict)
+    """The number of points with NaN or infinity, in the labels and in the dimensions that the config uses."""
+    rounding: tuple[str, float] | None = None
+    """As for a cloud. It is looked for only where the file keeps world coordinates as floats."""
     decoder_fault: str = ""
     duplicates: int | None = None
     """None when there are plainly too few to matter."""

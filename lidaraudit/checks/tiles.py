@@ -11,10 +11,11 @@ from lidaraudit.checks.context import CheckContext, Scanned, ScannedDataset, Sca
 from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, SubTile, TileFacts
 from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.errors import UnreadableError
+from lidaraudit.formats.tiles import is_ply
 from lidaraudit.results.replay import Point
 from lidaraudit.spt.transforms.base import positive
 from lidaraudit.spt.transforms.sampling import CropShape
-from lidaraudit.wording import counted
+from lidaraudit.wording import counted, place_of
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few tiles in metres are so thin
 _FEWEST_FOR_SPACING = 1000
@@ -34,18 +35,42 @@ _UNLESS_PLANE = unless(lambda context: context.measuring.ground, "the config fit
 def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Problem]:
     """A file cannot be read to its end.
 
-    A tile is not LAS or LAZ, holds fewer points than its header claims, or fails to decode. A cloud is not HDF5, is
-    cut short or half written, or is in no known layout. So is a file that hangs or kills its reader, or that changes
-    while it is read. SPT would crash hours into preprocessing, or go on without the missing points.
+    A tile is not LAS, LAZ or PLY, holds fewer points than its header claims, fails to decode, or has NaN or infinite
+    coordinates. A cloud is not HDF5, is cut short or half written, or is in no known layout. So is a file that hangs or
+    kills its reader, or that changes while it is read. SPT would crash hours into preprocessing, or go on without the
+    missing points.
 
-    Every field of every point is decoded, as `laspy.read` does in SPT's readers.
+    Every field of every point is decoded, as laspy and plyfile do in SPT's readers.
 
     Sizes that a file claims are compared with the bytes that it has before anything is allocated. A tile may have up to
-    2,147,483,647 points, 100,000 VLRs and 256 MiB of them. A cloud may have up to 16 levels and 4,096 classes. A
-    reader is stopped after 60 s, and one more second for each megabyte of the file.
+    2,147,483,647 points, 100,000 VLRs and 256 MiB of them. A cloud may have up to 16 levels, and any file up to 4,096
+    classes. A reader is stopped after 60 s, and one more second for each megabyte of the file.
     """
     if isinstance(file.facts, UnreadableError):
         yield Problem(f"The file cannot be read: {file.facts}.")
+
+
+@Check(
+    "file",
+    "warning",
+    advice="In the dataset's reader, subtract pos_offset in float64 before casting, and preprocess again.",
+    skip=unless(lambda context: context.measuring.voxel, "the config has no voxel size"),
+)
+def coarse_positions(file: Scanned[Facts], context: CheckContext) -> Iterator[Problem]:
+    """Positions were rounded to `float32` more coarsely than the voxel size.
+
+    At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. In clouds and PLY
+    tiles, the check finds positions that are stored so large, and those that were rounded before the offset was taken
+    away or the type was widened. Without a config, the voxel size is 0.1 m.
+    """
+    if isinstance(facts := file.facts, UnreadableError) or not facts.rounding:
+        return
+    axis, step = facts.rounding
+    message = f"Positions along {axis} come in steps of {step:g} m; voxels are {context.measuring.voxel:g} m."
+    if isinstance(facts, TileFacts):
+        yield Problem(message, advice="Export the tile again from its source, as doubles or less an offset.")
+    else:
+        yield Problem(message, place_of([min(facts.nodes)], ["pos"]))
 
 
 @Check("tile", "warning", advice="Write the header again, for example with `lasinfo -repair`.")
@@ -57,7 +82,8 @@ def header_mismatch(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
     bounds from the points alone.
     """
     if faults := "; ".join(tile.facts.header_faults):
-        yield Problem(f"{faults[0].upper()}{faults[1:]}.", "header")
+        advice = "Correct the count in the header, or export the tile again." if is_ply(tile.path) else ""
+        yield Problem(f"{faults[0].upper()}{faults[1:]}.", "header", advice)
 
 
 @Check("tile", "warning", advice="Compress the tile again with a recent tool.")
@@ -66,7 +92,7 @@ def old_compression(tile: ScannedTile, context: CheckContext) -> Iterator[Proble
 
     laspy's usual decoder, lazrs, raises on it. A reader that asks for the `laszip` backend can read it.
     """
-    if tile.facts.decoder_fault:
+    if tile.facts.decoder_fault and not is_ply(tile.path):
         yield Problem(tile.facts.decoder_fault, "header")
 
 

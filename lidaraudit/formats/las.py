@@ -1,7 +1,6 @@
 """Read LAS and LAZ files in chunks, after making sure that the header claims no more than the file holds."""
 
 import os
-import stat
 import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,12 +16,21 @@ import numpy as np
 from laspy import LazBackend
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.tiles import CHUNK_POINTS, Crs, TileChunk, TileReader, Unit, count_codes
+from lidaraudit.formats.tiles import (
+    CHUNK_POINTS,
+    MAX_COORDINATE,
+    Crs,
+    TileChunk,
+    TileReader,
+    Unit,
+    count_codes,
+    decoding,
+    open_regular,
+    require_countable,
+)
 
-MAX_POINTS = 2**31 - 1  # SPT cannot index more
 MAX_RECORDS = 100_000  # VLRs, or EVLRs; real files have up to a few hundred
 MAX_METADATA_BYTES = 256 << 20
-MAX_COORDINATE = 1e15  # beyond this, a scale or an offset is damage
 
 _LAZ_CHUNK = 200_000  # four of LAZ's usual chunks, which decode side by side
 _CHUNK_BYTES = 64 << 20
@@ -39,12 +47,8 @@ _EPSG_CODES = range(1024, 32767)
 @contextmanager
 def open_las(path: Path) -> Iterator["LasReader"]:
     """Open a LAS or LAZ file. Opening and reading raise `UnreadableError`."""
-    with _decoding():
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise UnreadableError("it is not a regular file")
-        file = path.open("rb")
-    with file:
-        with _decoding():
+    with open_regular(path) as file:
+        with decoding():
             tile = LasReader(file)
         yield tile
 
@@ -67,14 +71,13 @@ class LasReader(TileReader):
         self.crs = _read_crs([*header.vlrs, *self._crs_evlrs()])
         self.format_name = f"Point format {header.point_format.id}"
         has_colour = set(_CHANNELS) <= set(header.point_format.dtype().names)
-        self.dimensions = frozenset({"intensity", "rgb"} if has_colour else {"intensity"})
+        self.dimensions = frozenset({"labels", "intensity", "rgb"} if has_colour else {"labels", "intensity"})
         self._extended = header.point_format.id >= 6  # these formats have more bits for the class and the return
         self._returns: Counter[int] = Counter()
         self._backend = LazBackend.Lazrs
         self.least_held = self._check_laz() if header.are_points_compressed else self._check_las()
         """The file holds at least this many points. Readers never see those beyond `count`."""
-        if self.count > MAX_POINTS:
-            raise UnreadableError(f"its header claims {self.count:,} points, and the limit is {MAX_POINTS:,}")
+        require_countable(self.count)
 
     def chunks(self) -> Iterator[TileChunk]:
         self._returns.clear()
@@ -116,13 +119,13 @@ class LasReader(TileReader):
         step = min(_LAZ_CHUNK if compressed else CHUNK_POINTS, _CHUNK_BYTES // dtype.itemsize)
         if not self.count:
             return
-        with _decoding():
+        with decoding():
             self._file.seek(self.header.offset_to_point_data)
             decoder = self._backend.create_reader(self._file, self.header) if compressed else None
         buffer = np.empty(0 if decoder else min(step, self.count) * dtype.itemsize, np.uint8)
         for done in range(0, self.count, step):
             wanted = min(step, self.count - done)
-            with _decoding():
+            with decoding():
                 if decoder:
                     data = decoder.read_n_points(wanted)
                 else:
@@ -230,23 +233,6 @@ class LasReader(TileReader):
 def positions(records: np.ndarray) -> np.ndarray:
     """The integer positions of some records, as a (3, n) array."""
     return np.stack([records["X"], records["Y"], records["Z"]])
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    """Damage comes out of laspy and its decoders as almost any exception, and a Rust panic is not an `Exception`."""
-    try:
-        yield
-    except (UnreadableError, MemoryError, KeyboardInterrupt, SystemExit):
-        raise
-    except FileNotFoundError as error:
-        raise UnreadableError("the file is missing, or is a link to nothing") from error
-    except PermissionError as error:
-        raise UnreadableError("there is no permission to read it") from error
-    except OSError as error:
-        raise UnreadableError(f"reading it failed: {error.strerror or error}") from error
-    except BaseException as error:
-        raise UnreadableError(f"it is damaged or cut short ({type(error).__name__}: {error})") from error
 
 
 def _read_crs(records: Iterable[Any]) -> Crs:

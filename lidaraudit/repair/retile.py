@@ -20,6 +20,7 @@ from lidaraudit.checks.measure.tile import in_degrees, points_of
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.las import LasReader, open_las, positions
 from lidaraudit.formats.las_writer import PieceTemplate, PieceWriter
+from lidaraudit.formats.tiles import is_ply
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.parallel.workers import DEFAULT_TIMEOUT
 from lidaraudit.progress import Progress
@@ -30,11 +31,13 @@ from lidaraudit.results.repair import Piece, Rejection
 from lidaraudit.spt.dataset.files import Dataset
 from lidaraudit.spt.dataset.layout import absolute, tile_place
 from lidaraudit.storage import changed, stamp
+from lidaraudit.wording import joined
 
 REJECTED = Path("rejected")
 MAX_PIECES = 100_000  # of one tile
 
 _SIDECARS = (".prj", ".wdp")  # a CRS and waveforms, which readers find by the tile's name
+_CONVERT = "Convert PLY to LAS or LAZ, and run retile again."
 _SLOWEST = 1e5  # bytes a second, for a worker's time limit
 _BATCH_BYTES = 16 << 20
 
@@ -63,7 +66,16 @@ class Retiling:
     def run(self, dataset: Dataset, paths: Sequence[Path], executor: Executor, progress: Progress) -> None:
         work = self.draft / ".work"
         work.mkdir()
-        tasks = [CutTask(tile.path, work / str(number)) for number, tile in enumerate(dataset.tiles)]
+        tasks = []
+        for number, tile in enumerate(dataset.tiles):
+            if is_ply(tile.path):
+                message = "It is not in the output: retile cannot cut or write PLY tiles."
+                self.findings.append(Finding("unreadable-file", "error", tile.path, message, advice=_CONVERT))
+            else:
+                tasks.append(CutTask(tile.path, work / str(number)))
+        if not tasks:
+            names = joined((tile.path for tile in dataset.tiles), 3)
+            raise AuditError(f"retile cannot cut or write PLY tiles, and found no others: {names}. {_CONVERT}")
         results = self._cut(tasks, executor, progress)
         base = common_folder(paths)
         # Tiles that stay whole have the first claim on their names.

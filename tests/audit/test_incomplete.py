@@ -11,7 +11,21 @@ import yaml
 
 from lidaraudit import api
 from lidaraudit.api import Verdict
-from tests.audit.trees import CONFIG, EFFORT, HASH, JUDGES, QUICK, folder, judge, passes, raw, settling, tree, unknown
+from tests.audit.trees import (
+    CONFIG,
+    EFFORT,
+    HASH,
+    JUDGES,
+    QUICK,
+    errors,
+    folder,
+    judge,
+    passes,
+    raw,
+    settling,
+    tree,
+    unknown,
+)
 from tests.cli.running import REPORTED
 from tests.paths import SAMPLE
 
@@ -249,12 +263,12 @@ def test_load_keys_that_only_training_can_resolve():
     assert "datamodule.point_load_keys" in unknown(audit)
 
 
-def test_tiles_that_a_scan_cannot_read():
+def test_a_gate_on_tiles_alone():
     raw("train/a.laz")
     assert passes(api.gate("data", config=CONFIG, scan_only=True))
     assert "no preprocessed clouds" in unknown(api.gate("data", config=CONFIG))
     raw("train/b.ply")
-    assert "PLY" in unknown(api.gate("data", config=CONFIG, scan_only=True))
+    assert errors(api.gate("data", config=CONFIG, scan_only=True)) == {("unreadable-file", "b.ply")}
 
 
 def test_a_failure_wins_and_the_unknown_is_still_told():

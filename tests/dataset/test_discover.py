@@ -89,10 +89,10 @@ def test_what_is_not_data_is_passed_over():
 
 
 def test_what_is_left_out_is_said(tree):
-    make("data/city/backup/a.h5", "data/city/processed/train/old.h5", f"{RAW}/train/p.ply")
+    make("data/city/backup/a.h5", "data/city/processed/train/old.h5", "data/city/view.ply")
     dataset = discover(["data"])
     assert len(dataset.clouds) == 4
-    assert all(word in " ".join(dataset.not_checked) for word in ("backup/a.h5", "PLY", "outside any hash"))
+    assert all(word in " ".join(dataset.not_checked) for word in ("backup/a.h5", "view.ply", "outside any hash"))
 
 
 def test_raw_tiles_with_no_split_folder():
@@ -121,7 +121,7 @@ def test_no_input_is_an_error(tree):
     make("data/other/raw/train/a.las", "empty/notes.txt")
     for path, message in [
         ("data", "several datasets: data/city, data/other"),
-        ("empty", "No .las, .laz or .h5 file in empty"),
+        ("empty", "No .las, .laz, .ply or .h5 file in empty"),
         ("empty/notes.txt", "is not a .las"),
         ("nowhere", "nowhere: No such file"),
     ]:

@@ -19,7 +19,7 @@ from tests.checks.making import config, ground, plus, tile
 
 class ArrayReader(TileReader):
     crs = Crs("EPSG:32631", Unit("metre", 1.0))
-    dimensions = frozenset({"intensity", "rgb"})
+    dimensions = frozenset({"labels", "intensity", "rgb"})
 
     def __init__(self, las):
         self.count, self.scale, self.offset = len(las), las.header.scales, las.header.offsets

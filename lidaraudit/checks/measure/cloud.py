@@ -11,6 +11,7 @@ from lidaraudit.checks.context import MeasureSettings
 from lidaraudit.checks.facts import COVER, CloudFacts, Cover
 from lidaraudit.checks.measure.islands import find_islands
 from lidaraudit.checks.measure.points import Points, TooScatteredError
+from lidaraudit.checks.measure.rounding import coarsest_rounding
 from lidaraudit.formats.cloud import Cloud, Histogram
 from lidaraudit.formats.faults import (
     edge_faults,
@@ -57,7 +58,7 @@ def measure_cloud(cloud: Cloud, settings: MeasureSettings) -> CloudFacts:
         # Without an offset, positions near zero are local ones.
         cover=cover if placed or np.abs(low[:2]).max() > 10 * (high - low).max() else None,
         density=len(pos) / cover.area if cover.area else None,
-        rounding=_rounding(pos, np.maximum(-low, high), offset if placed else None, settings.voxel),
+        rounding=coarsest_rounding(pos, np.maximum(-low, high), offset if placed else None, settings.voxel),
     )
     if first != 1 or not settings.crop:
         return facts
@@ -108,29 +109,3 @@ def _cover(pos: np.ndarray, low: np.ndarray, high: np.ndarray, offset: np.ndarra
     table[x, y] = True
     x0, y0, x1, y1 = np.concatenate([(low + offset)[:2], (high + offset)[:2]]).tolist()
     return Cover.of((x0, y0, x1, y1), table.tolist())
-
-
-def _rounding(pos: np.ndarray, reach: np.ndarray, offset: np.ndarray | None, voxel: float) -> tuple[str, float] | None:
-    """The axis and the step of the coarsest rounding, if any step is larger than a voxel."""
-    if not voxel or pos.dtype.kind != "f":
-        return None
-    found = []
-    for axis, name in enumerate("XYZ"):
-        step = float(np.spacing(pos.dtype.type(reach[axis])))
-        if step <= voxel:
-            # Positions that were cast before the offset was taken away are small, but lie on the lattice of large ones.
-            step = 2.0 ** np.floor(np.log2(voxel) + 1)
-            if offset is not None and np.spacing(np.float32(abs(offset[axis]) + reach[axis])) < step:
-                continue
-            values = pos[:, axis]
-            if not (_on_lattice(values[:100], step) and _on_lattice(values, step) and np.ptp(values) > 4 * step):
-                continue
-            while _on_lattice(values, 2 * step) and 2 * step < reach[axis]:
-                step *= 2
-        found.append((float(step), name))
-    return max(found)[::-1] if found else None
-
-
-def _on_lattice(values: np.ndarray, step: float) -> bool:
-    steps = (values.astype(np.float64) - float(values[0])) / step
-    return bool(np.abs(steps - np.rint(steps)).max() < 0.01)

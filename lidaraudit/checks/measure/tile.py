@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from lidaraudit.checks.facts import COVER, FEWEST_POINTS, Cover, SubTile, TileFa
 from lidaraudit.checks.measure.islands import find_islands
 from lidaraudit.checks.measure.points import MAX_CELLS, Cells, Points, PointStore, TooScatteredError
 from lidaraudit.checks.measure.preprocessing import count_duplicates, cut_subtiles, failed_ground_fit, relief
-from lidaraudit.formats.tiles import Crs, TileChunk, TileReader, count_codes
+from lidaraudit.checks.measure.rounding import coarsest_rounding
+from lidaraudit.formats.tiles import Crs, RescaledError, TileChunk, TileReader, count_codes
 from lidaraudit.spt.dataset.files import subtile_ids
 
 # Metres. The first is wide enough to hold several points of a sparse tile; the others are for tiles of many kilometres.
 _CELL_SIZES = ((10.0, 10.0, 0.5), (30.0, 30.0, 1.0), (200.0, 200.0, 2.0))
 _DENSITY_OF_DEGREES = 1e6  # a point to each square millimetre, if they were metres
+_SAMPLED_FROM_BLOCK = 100  # points, to look for rounding
 
 
 class _FieldTotals:
@@ -24,27 +27,49 @@ class _FieldTotals:
 
     def __init__(self, settings: MeasureSettings) -> None:
         self.settings = settings
-        self.position_sums = np.zeros(3)
+        self.position_sums = np.zeros(3, np.int64)
         self.classes: Counter[int] = Counter()
-        self.extremes: dict[str, list[list[tuple[int, int]]]] = defaultdict(list)
+        self.extremes: dict[str, list[list[tuple[float, float]]]] = defaultdict(list)
         """For each dimension, the least and greatest value by chunk and then by channel."""
         self.saturated = 0
+        self.non_finite: Counter[str] = Counter()
 
     def add(self, chunk: TileChunk) -> None:
         self.position_sums += chunk.xyz.sum(axis=1, dtype=np.int64)
-        count_codes(chunk.classes, self.classes)
-        # Values are made contiguous, since numpy is slow on strided data.
+        if chunk.classes is not None:
+            count_codes(self._finite("labels", chunk.classes)[0], self.classes)
         if self.settings.colour and len(chunk.rgb):
-            self.extremes["rgb"].append([(each.min(), each.max()) for each in map(np.ascontiguousarray, chunk.rgb)])
+            self._add_extremes("rgb", self._finite("rgb", *chunk.rgb))
         if self.settings.intensity and chunk.intensity is not None:
-            values = np.ascontiguousarray(chunk.intensity)
-            low, high = values.min(), values.max()
-            self.extremes["intensity"].append([(low, high)])
-            if float(high) > self.settings.intensity_limit:
-                self.saturated += int(np.count_nonzero(values > int(self.settings.intensity_limit)))
+            (values,), limit = self._finite("intensity", chunk.intensity), self.settings.intensity_limit
+            if self._add_extremes("intensity", [values]) > limit:
+                self.saturated += int(np.count_nonzero(values > values.dtype.type(limit)))
+
+    def _finite(self, dimension: str, *channels: np.ndarray) -> list[np.ndarray]:
+        """The channels without the points that have NaN or infinity, which are counted."""
+        arrays = [np.ascontiguousarray(each) for each in channels]  # numpy is slow on strided data
+        masks = [np.isfinite(each) for each in arrays if each.dtype.kind == "f"]
+        if all(mask.all() for mask in masks):
+            return arrays
+        finite = np.all(masks, axis=0)
+        self.non_finite[dimension] += int(np.count_nonzero(~finite))
+        return [each[finite] for each in arrays]
+
+    def _add_extremes(self, dimension: str, channels: list[np.ndarray]) -> float:
+        """Gives the greatest value."""
+        if not len(channels[0]):
+            return -np.inf
+        self.extremes[dimension].append([(each.min().item(), each.max().item()) for each in channels])
+        return max(high for _, high in self.extremes[dimension][-1])
 
 
 def measure_tile(tile: TileReader, settings: MeasureSettings) -> TileFacts:
+    with suppress(RescaledError):
+        return _measure(tile, settings)
+    return _measure(tile, settings)
+
+
+def _measure(tile: TileReader, settings: MeasureSettings) -> TileFacts:
     with PointStore() as store:
         totals = _FieldTotals(settings)
         for chunk in tile.chunks():
@@ -55,21 +80,24 @@ def measure_tile(tile: TileReader, settings: MeasureSettings) -> TileFacts:
         facts = TileFacts(tile.count, tile.crs, tile.format_name, faults, tile.dimensions)
         if not tile.count:
             return facts
-        (low, high), centre = points.bounds, points.world(totals.position_sums / tile.count)
+        low, high = points.bounds
         facts = replace(
             facts,
             classes=dict(sorted((+totals.classes).items())),
-            greatest={name: np.max(values).item() for name, values in totals.extremes.items()},
+            greatest={name: round(np.max(values).item(), 3) for name, values in totals.extremes.items()},
             constant=frozenset(name for name, values in totals.extremes.items() if not np.ptp(values, (0, 2)).any()),
             saturated=totals.saturated,
+            non_finite=dict(totals.non_finite),
             decoder_fault=tile.decoder_fault,
             duplicates=count_duplicates(points, settings.duplicate_share),
             cover=Cover((*low[:2], *high[:2])),
-            fingerprint=(tile.count, *np.round([*low, *high, *centre], 6).tolist()),
+            fingerprint=_fingerprint(points, totals.position_sums),
             looks_like_degrees=tile.crs.horizontal is None and _looks_like_degrees(points),
         )
         if in_degrees(tile.crs, points):
             return replace(facts, unmeasured="the coordinates are in degrees")
+        if tile.float_type:
+            facts = replace(facts, rounding=_rounding(points, tile.float_type, settings.voxel))
         return _with_parts(facts, points, settings) if tile.count >= FEWEST_POINTS else facts
 
 
@@ -82,6 +110,21 @@ def points_of(tile: TileReader, store: PointStore) -> Points:
 
 def in_degrees(crs: Crs, points: Points) -> bool:
     return crs.horizontal.metres is None if crs.horizontal else _looks_like_degrees(points)
+
+
+def _fingerprint(points: Points, sums: np.ndarray) -> tuple[float, ...]:
+    """The count, the bounds and the centre. Exact fractions round alike whatever the scale and the offset."""
+    places = (points.low.tolist(), points.high.tolist(), [Fraction(each, points.count) for each in sums.tolist()])
+    axes = [(Fraction(str(scale)), Fraction(str(at))) for scale, at in zip(points.scale, points.offset, strict=True)]
+    world = (value * scale + at for place in places for value, (scale, at) in zip(place, axes, strict=True))
+    return points.count, *(float(round(value, 6)) for value in world)
+
+
+def _rounding(points: Points, float_type: str, voxel: float) -> tuple[str, float] | None:
+    """It goes by a sample of the points, as the file keeps them."""
+    sample = np.hstack([xyz[:, :: xyz.shape[1] // _SAMPLED_FROM_BLOCK + 1].copy() for xyz in points])
+    world = (sample.T * points.scale + points.offset).astype(float_type)
+    return coarsest_rounding(world, np.abs(world).max(axis=0), np.zeros(3), voxel)
 
 
 def _looks_like_degrees(points: Points) -> bool:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
-from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.formats.tiles import is_ply
+from lidaraudit.results.findings import Finding
 from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 from lidaraudit.spt.dataset import layout, selection
 from lidaraudit.spt.dataset.files import DataFile, Dataset, parse_cloud_id
 from lidaraudit.spt.dataset.hashes import choose_hash
 from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, FolderListing, TreePlace, absolute, cloud_place
+from lidaraudit.spt.dataset.stock import stock_ids
 
 _Placed = tuple[DataFile, TreePlace | None]
 """A file, and the place of its folder when that was reached by searching a dataset tree."""
@@ -34,8 +36,6 @@ class _FoundFiles:
     """Clouds that count whatever the config's tiling: single files, and flat folders with no sub-tile names."""
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    unread: list[Unknown] = field(default_factory=list)
-    """Tiles in a format that a scan cannot read."""
 
 
 def discover(
@@ -55,7 +55,7 @@ def discover(
     if not found.tiles and not found.clouds:
         causes = [f"{finding.path}: {finding.message}" for finding in found.findings[:1]] + found.notes
         where = ", ".join(map(str, paths)) or "no path"
-        raise AuditError(" ".join([f"No .las, .laz or .h5 file in {where}.", *causes]))
+        raise AuditError(" ".join([f"No .las, .laz, .ply or .h5 file in {where}.", *causes]))
 
     # The run may read other splits than those that were given.
     only_files = all(path in found.named for path in paths)
@@ -88,7 +88,7 @@ def discover(
     if cloud_list and usable:
         dataset = selection.apply_list(dataset, on_disk, Path(cloud_list), config)
     if not whole_run:
-        return replace(dataset, unknowns=(*dataset.unknowns, *found.unread))
+        return dataset
     if not config or not on_disk:
         return dataset
     # In a tree, even the sub-tiles that are named one by one must make whole tiles.
@@ -108,7 +108,7 @@ def discover_tiles(paths: Iterable[Path]) -> Dataset:
     paths = list(paths)
     found = _search(paths)
     if not found.tiles:
-        raise AuditError(f"No .las or .laz file in {', '.join(map(str, paths))}.")
+        raise AuditError(f"No .las, .laz or .ply file in {', '.join(map(str, paths))}.")
     tiles = _distinct(file for file, _ in found.tiles)
     notes = tuple(dict.fromkeys(found.notes))
     return Dataset(tiles, root=_one_root(found.tiles), findings=tuple(found.findings), not_checked=notes)
@@ -126,7 +126,7 @@ def _search(paths: list[Path]) -> _FoundFiles:
             found.named.add(path)
             found.untiled.add(path)
         else:
-            raise AuditError(f"{path} is not a .las, .laz or .h5 file.")
+            raise AuditError(f"{path} is not a .las, .laz, .ply or .h5 file.")
     return found
 
 
@@ -150,18 +150,12 @@ def _add_folder(top: Path, found: _FoundFiles) -> None:
 
     clouds = _without_strays(_placed(top, listing, CLOUD_SUFFIXES, cloud_place), top, "Clouds", found)
     tiles = _without_strays(_placed(top, listing, TILE_SUFFIXES, layout.tile_place), top, "Tiles", found)
+    tiles = _without_unused_ply(tiles, clouds, top, found)
     _one_root(tiles + clouds)
     found.tiles += tiles
     found.clouds += clouds
     if all(place is None and parse_cloud_id(file.id)[0] == file.id for file, place in clouds):
         found.untiled.update(file.path for file, _ in clouds)
-    if foreign := sum(
-        name.lower().endswith(layout.FOREIGN_SUFFIXES) for names in listing.files.values() for name in names
-    ):
-        found.notes.append(f"PLY files in {top} were not read: {foreign:,}.")
-        if not clouds:  # SPT does not read a tile whose cloud exists.
-            reason = f"The PLY tiles in {top} were not read, so their preprocessing may fail."
-            found.unread.append(Unknown(reason, "Convert them to LAS, or move them out if SPT does not use them"))
 
 
 def _add_rest_of_tree(paths: list[Path], found: _FoundFiles) -> bool:
@@ -215,7 +209,7 @@ def _raw_files(root: Path | None, found: _FoundFiles) -> list[DataFile]:
     """Every file in the tree's raw/, even if the user did not give it. With no tree, the tiles that were given."""
     raw = root and _child(root, "raw")
     placed = _placed(raw, layout.walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, layout.tile_place) if raw else found.tiles
-    return [file for file, _ in placed]
+    return [file for file, _ in _as_stock(placed)]
 
 
 def _placed(
@@ -242,6 +236,26 @@ def _without_strays(placed: list[_Placed], top: Path, kind: str, found: _FoundFi
             f"{kind} in {top} outside the dataset tree were left out: {len(strays):,}, such as {strays[0].path}."
         )
     return inside or placed
+
+
+def _without_unused_ply(tiles: list[_Placed], clouds: list[_Placed], top: Path, found: _FoundFiles) -> list[_Placed]:
+    """PLY is also the format of meshes and of exports for viewing. Leave out those that SPT plainly does not read."""
+    kept = _as_stock(tiles)
+    if any(place for _, place in clouds):
+        others = {file.path.with_suffix("") for file, _ in kept if not is_ply(file.path)}
+        kept = [(f, at) for f, at in kept if not is_ply(f.path) or (at and f.path.with_suffix("") not in others)]
+    if unused := sorted({file.path for file, _ in tiles} - {file.path for file, _ in kept}):
+        left_out = f"{len(unused):,}, such as {unused[0]}"
+        found.notes.append(f"PLY files in {top} that do not seem to be tiles were left out: {left_out}.")
+    return kept
+
+
+def _as_stock(placed: list[_Placed]) -> list[_Placed]:
+    """Give the tiles of SPT's stock datasets the ids of their clouds, and leave out the PLY files beside them."""
+    ids = stock_ids(file.path for file, _ in placed if is_ply(file.path))
+    return [
+        (replace(file, id=name), place) for file, place in placed if (name := ids.get(file.path, file.id)) is not None
+    ]
 
 
 def _one_root(placed: list[_Placed]) -> Path | None:

@@ -19,8 +19,6 @@ from lidaraudit.spt.config.training import SPLITS
 
 TILE_SUFFIXES = tuple(READERS)
 CLOUD_SUFFIXES = (".h5", ".hdf5")
-# SPT's stock datasets come as PLY. They are counted, so that the report can say that they were not read.
-FOREIGN_SUFFIXES = (".ply",)
 UNPRUNED = ".unpruned"
 """Below processed/ in a repaired copy: the whole clouds, for the splits that shared the training folder."""
 MAX_VISITS = 200  # of one folder; links that fork and join again lead to it in exponentially many ways
@@ -95,7 +93,7 @@ def is_case(file: Path) -> bool:
     return False
 
 
-def walk(top: Path, suffixes: tuple[str, ...] = TILE_SUFFIXES + CLOUD_SUFFIXES + FOREIGN_SUFFIXES) -> FolderListing:
+def walk(top: Path, suffixes: tuple[str, ...] = TILE_SUFFIXES + CLOUD_SUFFIXES) -> FolderListing:
     """List the files below `top`, following links. Hidden folders and the data in our case folders are skipped."""
     listing = FolderListing()
     visits: Counter[Path] = Counter()

@@ -14,7 +14,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import LIST_FLAGS, WRITE_LIST, Finding, Unknown
 from lidaraudit.spt.config.training import SPLITS, Tiling, TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset, chains_run_on, clouds_by_chain, parse_cloud_id, subtile_ids
-from lidaraudit.spt.dataset.layout import FOREIGN_SUFFIXES, TILE_SUFFIXES, absolute, tile_place
+from lidaraudit.spt.dataset.layout import TILE_SUFFIXES, absolute, tile_place
 from lidaraudit.wording import counted, joined
 
 MAX_LIST_BYTES = 50_000_000
@@ -166,7 +166,7 @@ def _with_remedy(reason: str, unused: str) -> Unknown:
 
 def _tiles_among(files: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
     """The raw files that are tiles: those in a known format, or else those like one that a cloud is named for."""
-    if known := [file for file in files if file.path.suffix.lower() in TILE_SUFFIXES + FOREIGN_SUFFIXES]:
+    if known := [file for file in files if file.path.suffix.lower() in TILE_SUFFIXES]:
         return known
     names = {_file_name(tile_id) for _, tile_id in sources}
     kinds = {(file.path.suffix, file.id.count("/")) for file in files if _file_name(file.id) in names}
@@ -224,7 +224,7 @@ def _read_list(path: Path) -> list[str]:
     if len(text) > MAX_LIST_BYTES:
         raise AuditError(f"The cloud list {path} is larger than {MAX_LIST_BYTES:,} bytes.")
     lines = (line.strip().replace("\\", "/").removeprefix("./") for line in text.split("\n"))
-    names = [re.sub(r"(?i)\.(h5|la[sz])$", "", line) for line in lines if line and not line.startswith("#")]
+    names = [re.sub(r"(?i)\.(h5|la[sz]|ply)$", "", line) for line in lines if line and not line.startswith("#")]
     if not names:
         raise AuditError(f"The cloud list {path} is empty. It should hold one id on each line.")
     return list(dict.fromkeys(names))
