@@ -2,33 +2,44 @@
 
 from collections.abc import Iterator
 
-from lidaraudit.checks.context import CheckContext, ScannedTile
+from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
 from lidaraudit.checks.registry import Check, Problem
 from lidaraudit.formats.tiles import is_ply
+from lidaraudit.settings.values import Severity
+from lidaraudit.spt.dataset.files import parse_cloud_id
 from lidaraudit.wording import counted
 
 _VALUE_NAMES = {"labels": "label", "intensity": "intensity", "rgb": "colour"}
 
 
-@Check("tile", "warning", advice="Write the header in ASCII alone. A comment can simply be deleted.")
-def non_ascii_header(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+@Check("tile", "error", together=True, advice="Write the header in ASCII alone. A comment can simply be deleted.")
+def non_ascii_header(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """The header of a PLY tile has a character that is not ASCII, such as an accent in a comment.
 
-    SPT's stock readers use plyfile, which raises `UnicodeDecodeError` on it. A reader of your own may not.
+    SPT's stock readers use plyfile, which raises `UnicodeDecodeError` on it. It is a warning for a tile that already
+    has a cloud, since your reader then copes with it.
     """
-    if tile.facts.decoder_fault and is_ply(tile.path):
-        yield Problem(tile.facts.decoder_fault, "header")
+    for tile, severity in _with_severity(scanned):
+        if tile.facts.decoder_fault and is_ply(tile.path):
+            yield Problem(tile.facts.decoder_fault, "header", severity=severity, path=tile.path)
 
 
-@Check("tile", "error", advice="Give these points a value, or delete them.")
-def non_finite_field(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
-    """A tile's labels, or the intensity or colour that the config's features are read from, hold NaN or infinity.
+@Check("tile", "error", together=True, advice="Give these points a value, or delete them.")
+def non_finite_field(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
+    """A tile's labels, intensity or colour hold NaN or infinity.
 
-    CloudCompare writes NaN where a point has no value, as after merging clouds with different fields. Such a label
-    raises `IndexError` in the label map, and such a feature makes the loss NaN. A feature that the config is not known
-    to read is a warning.
+    CloudCompare uses NaN for a point that has no value in a field. Such a label raises `IndexError` in the label map,
+    and such a feature makes the loss NaN. It is a warning for a feature that the config is not known to read, and for a
+    tile that already has a cloud, which `non-finite` judges.
     """
-    for dimension, count in tile.facts.non_finite.items():
-        used = dimension == "labels" or dimension in context.stored_features
-        message = f"The {_VALUE_NAMES[dimension]} of {counted(count, 'point')} is NaN or infinite."
-        yield Problem(message, dimension, severity=None if used else "warning")
+    for tile, severity in _with_severity(scanned):
+        for dimension, count in tile.facts.non_finite.items():
+            used = dimension == "labels" or dimension in context.stored_features
+            message = f"The {_VALUE_NAMES[dimension]} of {counted(count, 'point')} is NaN or infinite."
+            yield Problem(message, dimension, severity=severity if used else "warning", path=tile.path)
+
+
+def _with_severity(scanned: ScannedDataset) -> Iterator[tuple[ScannedTile, Severity]]:
+    """SPT does not read a tile whose cloud exists, so what would stop its reader is then a warning."""
+    made = {parse_cloud_id(cloud.id)[0] for cloud in scanned.dataset.clouds}
+    return ((tile, "warning" if tile.id in made else "error") for tile in scanned.tiles if not tile.linked)

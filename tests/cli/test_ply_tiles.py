@@ -57,11 +57,20 @@ def test_each_fault_of_a_tile():
         "dark": "non-finite-field",
         "bright": "value-range?",
         "bare": "missing-dimension",
-        "accent": "non-ascii-header?",
+        "accent": "non-ascii-header",
     }
     assert about(result, "single").message == "Positions along Y come in steps of 0.5 m; voxels are 0.1 m."
     assert about(result, "dark").message == "The intensity of 5,000 points is NaN or infinite."
     assert "with the fields x, y, z, has no intensity" in about(result, "bare").message
+
+
+def test_a_tile_that_the_reader_has_coped_with():
+    path = ply("data/raw/train/town_a.ply", LAND, label=np.float32([1, np.nan]))
+    replace_in(path, b"element", "comment relevé\nelement".encode())
+    checks = ["non-ascii-header", "non-finite-field"]
+    assert fired(scan(select=checks)) == {"town_a": "non-ascii-header non-finite-field"}
+    put(folder() / "town_a.h5")
+    assert fired(scan(select=checks)) == {"town_a": "non-ascii-header? non-finite-field?"}
 
 
 def test_a_ply_copy_of_a_las_tile_in_another_split():
