@@ -91,14 +91,6 @@ class ArrayFacts:
     """The rows that hold NaN or infinity."""
 
 
-@dataclass(frozen=True)
-class ReaderFacts:
-    """What the user's own reader made of a tile."""
-
-    arrays: dict[str, ArrayFacts]
-    rounding: tuple[str, float] | None
-
-
 class ReaderError(UnreadableError):
     """The user's own reader failed on a tile."""
 
@@ -135,8 +127,8 @@ class TileFacts:
     """Empty when the tile has too few points, or is in degrees."""
     unmeasured: str = ""
     """Why some checks of its shape could not run."""
-    reader: ReaderFacts | None = None
-    """Where this is given, the points are those of the user's reader, and `classes` are training ids."""
+    reader: dict[str, ArrayFacts] | None = None
+    """The arrays that the user's own reader gave. The points are then its points, and `classes` are training ids."""
 
     @property
     def density(self) -> float | None:

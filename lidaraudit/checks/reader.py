@@ -52,7 +52,7 @@ def reader_labels(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     `uint8`, `int32` and `int64`. Without `--spt`, the type is the one that `init` saw.
     """
     assert context.lock
-    read = [(tile, tile.facts.reader.arrays.get("y")) for tile in scanned.tiles if tile.facts.reader]
+    read = [(tile, tile.facts.reader.get("y")) for tile in scanned.tiles if tile.facts.reader]
     types: dict[str, Path | None] = {labels.type: tile.path for tile, labels in reversed(read) if labels}
     if not read and context.lock.reader.label_type:
         types = {context.lock.reader.label_type: None}
@@ -80,7 +80,7 @@ def reader_values(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
     NaN in a feature of `partition_hf` collapses the partition to one node, and NaN in a feature of the model makes the
     loss NaN. It is a warning in a key that the config does not use, or that `PointFeatures` computes again.
     """
-    arrays = tile.facts.reader.arrays if tile.facts.reader else {}
+    arrays = tile.facts.reader or {}
     for key, array in arrays.items():
         setting = context.feature_settings.get(key)
         if array.non_finite:
@@ -90,27 +90,6 @@ def reader_values(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
             yield Problem(message, key, severity=None if harmful else "warning")
         if array.rows != arrays["pos"].rows and (setting or key == "y"):
             yield Problem(f"Your reader gives {array.rows:,} rows of {key} for {arrays['pos'].rows:,} points.", key)
-
-
-@Check(
-    "tile",
-    "error",
-    advice="In the dataset's reader, subtract pos_offset in float64, and only then cast to float32.",
-    skip=_unless_spt,
-)
-def reader_precision(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
-    """The dataset's own reader rounds positions more coarsely than the voxel size.
-
-    It casts world coordinates to `float32` before it subtracts the offset, or subtracts none. At a northing of
-    5,000,000, `float32` has steps of half a metre, so points collapse into rows.
-    """
-    if tile.facts.reader and tile.facts.reader.rounding:
-        axis, step = tile.facts.reader.rounding
-        yield Problem(
-            f"Your reader gives positions along {axis} in steps of {step:g} m, as a cast to float32 before the offset "
-            f"does; voxels are {context.measuring.voxel:g} m.",
-            "pos",
-        )
 
 
 def _is_computed(key: str, context: CheckContext) -> bool:

@@ -48,7 +48,8 @@ def scan_dataset(
     facts: dict[ReadTask, Facts] = {}
     cached, interrupted = 0, False
     try:
-        progress("Scanning", 0, len(paths))
+        if paths:
+            progress("Scanning", 0, len(paths))
         with closing(read_all(paths, context, executor or Executor(settings.workers), also)) as readings:
             for task, reading in readings:
                 facts[task] = reading.facts

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lidaraudit.checks.context import CheckContext, Scanned, ScannedDataset, ScannedTile
-from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, SubTile, TileFacts
+from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, ReaderError, SubTile, TileFacts
 from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.tiles import is_ply
@@ -46,7 +46,7 @@ def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Pro
     2,147,483,647 points, 100,000 VLRs and 256 MiB of them. A cloud may have up to 16 levels, and any file up to 4,096
     classes. A reader is stopped after 60 s, and one more second for each megabyte of the file.
     """
-    if isinstance(file.facts, UnreadableError):
+    if isinstance(file.facts, UnreadableError) and not isinstance(file.facts, ReaderError):
         yield Problem(f"The file cannot be read: {file.facts}.")
 
 
@@ -59,15 +59,20 @@ def unreadable_file(file: Scanned[Facts], context: CheckContext) -> Iterator[Pro
 def coarse_positions(file: Scanned[Facts], context: CheckContext) -> Iterator[Problem]:
     """Positions were rounded to `float32` more coarsely than the voxel size.
 
-    At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. In clouds and PLY
-    tiles, the check finds positions that are stored so large, and those that were rounded before the offset was taken
-    away or the type was widened. Without a config, the voxel size is 0.1 m.
+    At a northing of 5,000,000, `float32` has steps of half a metre, so points collapse into rows. In clouds, in PLY
+    tiles and, with `--spt`, in what your reader gives, the check finds positions that are stored so large, and those
+    that were rounded before the offset was taken away or the type was widened. Without a config, the voxel size is
+    0.1 m.
     """
     if isinstance(facts := file.facts, UnreadableError) or not facts.rounding:
         return
     axis, step = facts.rounding
     message = f"Positions along {axis} come in steps of {step:g} m; voxels are {context.measuring.voxel:g} m."
-    if isinstance(facts, TileFacts):
+    if isinstance(facts, TileFacts) and facts.reader:
+        yield Problem(
+            f"{message} That is how your reader gives them, as a cast to float32 before the offset does.", "pos"
+        )
+    elif isinstance(facts, TileFacts):
         yield Problem(message, advice="Export the tile again from its source, as doubles or less an offset.")
     else:
         yield Problem(message, place_of([min(facts.nodes)], ["pos"]))

@@ -24,6 +24,9 @@ def unmapped_label(tile: ScannedTile, context: CheckContext) -> Iterator[Problem
     """
     labels = context.label_map
     assert labels
+    reads_labels = context.lock and context.lock.reader.label_type
+    if reads_labels and "labels" not in tile.facts.dimensions and tile.split != "test":
+        yield Problem(f"{tile.facts.format_name} has no labels, but your reader takes them from the tiles.", "labels")
     unmapped = [code for code in tile.facts.classes if labels.knows(code) and labels[code] is None]
     if unmapped and tile.facts.points >= FEWEST_POINTS:
         shown = ", ".join(f"{code} ({counted(tile.facts.classes[code], 'point')})" for code in unmapped[:8])

@@ -1,7 +1,4 @@
-"""The names under which PLY files keep their points, labels, intensity and colour.
-
-It imports nothing of lidaraudit and runs on Python 3.8, so that it also works in SPT's environment.
-"""
+"""The names under which PLY files keep their points, labels, intensity and colour."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from lidaraudit.checks.context import MeasureSettings
-from lidaraudit.checks.facts import ArrayFacts, Facts, ReaderError, ReaderFacts, TileFacts
-from lidaraudit.checks.measure.cloud import _rounding
+from lidaraudit.checks.facts import ArrayFacts, Facts, ReaderError, TileFacts
+from lidaraudit.checks.measure.rounding import coarsest_rounding
 from lidaraudit.checks.measure.tile import measure_tile
 from lidaraudit.errors import UnreadableError, UserCodeError, blaming_the_file
 from lidaraudit.formats.tiles import CHUNK_POINTS, Crs, TileChunk, TileReader
@@ -63,14 +63,13 @@ def measure_through_reader(live: LiveDataset, tile: DataFile, stored: Facts | No
                 arrays = {file.stem: np.load(file, mmap_mode="r") for file in Path(folder).iterdir()}
                 read = ReadTile(arrays, np.zeros(3) if offset is None else offset)
                 facts = measure_tile(read, settings)
-                rounding = (
-                    _rounding(read.pos, np.abs(read.pos).max(axis=0), offset, settings.voxel) if read.count else None
-                )
         except UnreadableError as error:
             return ReaderError(str(error))
-    facts = replace(
-        facts, reader=ReaderFacts({key: ArrayFacts(**each) for key, each in reply["arrays"].items()}, rounding)
-    )
+        if read.count and not facts.looks_like_degrees:
+            facts = replace(
+                facts, rounding=coarsest_rounding(read.pos, np.abs(read.pos).max(0), offset, settings.voxel)
+            )
+    facts = replace(facts, reader={key: ArrayFacts(**each) for key, each in reply["arrays"].items()})
     return _with_header(facts, stored) if isinstance(stored, TileFacts) else facts
 
 

@@ -83,25 +83,26 @@ def _keeps_links() -> bool:
 
 
 def _squares_distances() -> bool:
-    """Whether two touching superpoints get no edge, because their centres are more than a few metres apart."""
+    """Whether two large superpoints that touch get no edge, because their centres are far apart."""
     import torch
 
     neighbours: Any = importlib.import_module("src.utils.neighbors")
 
     def edges() -> int:
-        pos = torch.tensor([[x, 0.0, 0.0] for x in (0, 20, 20.5, 40.5)], device=device)
-        return neighbours.cluster_radius_nn_graph(pos, torch.arange(4, device=device) // 2, k_max=1, gap=1)[0].numel()
+        # A large pair, and a small pair that is always linked, since SPT raises when no pair is.
+        pos = torch.tensor([[x, 0.0, 0.0] for x in (0, 20, 20.5, 40.5, 100, 100.2, 100.5, 100.7)], device=device)
+        return neighbours.cluster_radius_nn_graph(pos, torch.arange(8, device=device) // 2, k_max=1, gap=1)[0].shape[1]
 
     def search(query: Any, points: Any, K: Any, **_: Any) -> tuple[Any, ...]:
         return (*torch.cdist(query, points).square().topk(int(K), largest=False), None, None)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with suppress(Exception):
-        return not edges()
+        return edges() == 1
     # FRNN needs a GPU, which a login node lacks. The code around it can still be tried.
     device, stays = "cpu", mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor)
     with stays, mock.patch.object(neighbours.frnn, "frnn_grid_points", search):
-        return not edges()
+        return edges() == 1
 
 
 def _widens_labels() -> bool:

@@ -50,7 +50,8 @@ class InputRecorder:
         return names
 
     def _modules(self) -> Iterator[str]:
-        for module in list(sys.modules.values()):
+        # torch writes a private module of its own into a temporary folder.
+        for module in [module for name, module in sys.modules.items() if not name.startswith("_")]:
             file = getattr(module, "__dict__", {}).get("__file__")
             if isinstance(file, str) and file.endswith(".py") and self._is_users(file):
                 yield file

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import msgspec
 
 from lidaraudit.errors import AuditError, UnreadableError, UserCodeError
-from lidaraudit.formats.samples import samples_of
+from lidaraudit.formats.samples import cut_samples, open_sample
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.results.lock import Lock
 from lidaraudit.spt.dataset.layout import TILE_SUFFIXES
@@ -80,12 +81,11 @@ def _try_reader(live: LiveDataset, lock: Lock, data: Path, scratch: Path) -> tup
     raws = ((split, cloud.raw) for split, clouds in lock.splits.items() for cloud in clouds if cloud.raw)
     tiles = ((split, raw) for split, raw in dict.fromkeys(raws) if raw.lower().endswith(TILE_SUFFIXES))
     for split, raw in islice((each for each in tiles if (data / each[1]).is_file()), _TILES_TRIED):
-        # A worker reads it, since a damaged tile can hang or kill its decoder.
-        [(_, samples)] = Executor(1).map_files(samples_of, [data / raw], Path)
-        if not isinstance(samples, UnreadableError) and samples:
+        [(_, samples)] = Executor(1).map_files(partial(cut_samples, scratch), [data / raw], Path)
+        if not isinstance(samples, UnreadableError):
             trials = ReaderTrials(live, split, Path(raw.lstrip(os.sep)), lock.num_classes, scratch)
             try:
-                return trials.run(samples), data / raw
+                return trials.run(list(map(open_sample, samples))), data / raw
             except UserCodeError:
                 return ReaderAnswers(failed=True), data / raw
     return ReaderAnswers(), None
