@@ -15,8 +15,9 @@ from lidaraudit.results.lock import Lock
 from lidaraudit.settings.labels import DROPPED, VOID, LabelMap
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
+from lidaraudit.settings.values import Severity
 from lidaraudit.spt.config.training import SPLITS, Step, Tiling, TrainingConfig
-from lidaraudit.spt.dataset.files import Dataset
+from lidaraudit.spt.dataset.files import Dataset, tiles_to_preprocess
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.process import LiveDataset
 from lidaraudit.spt.transforms import UnknownTransformError, bind, bind_loosely
@@ -65,6 +66,11 @@ class ScannedDataset:
     @cached_property
     def clouds(self) -> list[ScannedCloud]:
         return [file for file in self.files if isinstance(file.facts, CloudFacts)]
+
+    def tiles_by_severity(self) -> Iterator[tuple[ScannedTile, Severity]]:
+        """SPT does not read a tile whose clouds exist, so what would stop its reader is then a warning."""
+        unread = {tile.path for tile in tiles_to_preprocess(self.dataset)}
+        return ((tile, "error" if tile.path in unread else "warning") for tile in self.tiles if not tile.linked)
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,8 @@ class CheckContext:
     def label_map(self) -> LabelMap | None:
         if self.reader:  # It has mapped the labels itself.
             return LabelMap({label: label for label in range(self.num_classes or 0)}, others=VOID)
-        listed = self.config and self.config.label_map
+        disproved = self.lock and self.lock.reader.codes_tried  # The reader's labels do not follow from the codes.
+        listed = self.config.label_map if self.config and not disproved else None
         return self.settings.label_map or (LabelMap.from_list(listed) if listed else None)
 
     @cached_property

@@ -162,7 +162,7 @@ def class_balance(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
     """A class is in validation but not in training, or has less than `rare_class_share` of the training points.
 
     The model cannot learn it, and it pulls the mean IoU down. Classes come from the clouds' labels or, where there are
-    none, from the tiles and the label map. Without either, LAS codes are compared, and a rare code is not reported,
+    none, from the tiles and the label map. Without either, class codes are compared, and a rare code is not reported,
     since it may be meant as void. With `val_on_test`, the test split is the validation.
     """
     config, noun = context.config, "Class"
@@ -172,7 +172,7 @@ def class_balance(scanned: ScannedDataset, context: CheckContext) -> Iterator[Pr
         if context.label_map:
             labelled = [(split, path, {**context.train_ids(codes), VOID: 0}) for split, path, codes in labelled]
         else:
-            noun = "LAS class"
+            noun = "Class code"
 
     def count(splits: set[str]) -> tuple[Counter[int], dict[int, Path]]:
         """The points of each class in these splits, and the first file that has some."""

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
+from lidaraudit.checks.context import CheckContext, ScannedDataset
 from lidaraudit.checks.registry import Check, Problem
 from lidaraudit.formats.tiles import is_ply
-from lidaraudit.settings.values import Severity
-from lidaraudit.spt.dataset.files import parse_cloud_id
 from lidaraudit.wording import counted
 
 _VALUE_NAMES = {"labels": "label", "intensity": "intensity", "rgb": "colour"}
@@ -19,7 +17,7 @@ def non_ascii_header(scanned: ScannedDataset, context: CheckContext) -> Iterator
     SPT's stock readers use plyfile, which raises `UnicodeDecodeError` on it. It is a warning for a tile that already
     has a cloud, since your reader then copes with it.
     """
-    for tile, severity in _with_severity(scanned):
+    for tile, severity in scanned.tiles_by_severity():
         if tile.facts.decoder_fault and is_ply(tile.path):
             yield Problem(tile.facts.decoder_fault, "header", severity=severity, path=tile.path)
 
@@ -32,14 +30,8 @@ def non_finite_field(scanned: ScannedDataset, context: CheckContext) -> Iterator
     and such a feature makes the loss NaN. It is a warning for a feature that the config is not known to read, and for a
     tile that already has a cloud, which `non-finite` judges.
     """
-    for tile, severity in _with_severity(scanned):
+    for tile, severity in scanned.tiles_by_severity():
         for dimension, count in tile.facts.non_finite.items():
             used = dimension == "labels" or dimension in context.stored_features
             message = f"The {_VALUE_NAMES[dimension]} of {counted(count, 'point')} is NaN or infinite."
             yield Problem(message, dimension, severity=severity if used else "warning", path=tile.path)
-
-
-def _with_severity(scanned: ScannedDataset) -> Iterator[tuple[ScannedTile, Severity]]:
-    """SPT does not read a tile whose cloud exists, so what would stop its reader is then a warning."""
-    made = {parse_cloud_id(cloud.id)[0] for cloud in scanned.dataset.clouds}
-    return ((tile, "warning" if tile.id in made else "error") for tile in scanned.tiles if not tile.linked)

@@ -14,6 +14,7 @@ from lidaraudit.checks.facts import FEWEST_POINTS, Facts, TileFacts
 from lidaraudit.checks.reading import CloudHook, ReadTask, read_all
 from lidaraudit.checks.registry import choose_checks, find_check
 from lidaraudit.errors import UnreadableError
+from lidaraudit.formats.tiles import is_ply
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.findings import Finding, Unknown
@@ -155,12 +156,11 @@ def _label_names(scanned: ScannedDataset, context: CheckContext) -> Iterator[tup
 
 
 def _has_known_labels(tile: ScannedTile, context: CheckContext) -> bool:
-    labels = context.label_map
-    return (
-        tile.facts.points < FEWEST_POINTS
-        or not tile.facts.classes
-        or bool(labels and all(map(labels.knows, tile.facts.classes)))
-    )
+    """A tile with no labels of its own has them in another file, unless it is a test tile."""
+    facts, labels = tile.facts, context.label_map
+    if facts.points < FEWEST_POINTS or facts.reader:
+        return True
+    return bool(labels and all(map(labels.knows, facts.classes))) if facts.classes else tile.split == "test"
 
 
 def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> Iterator[str]:
@@ -168,7 +168,7 @@ def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> 
     config = context.config
     if not config and ran & {"isolated-island", "isolated-superpoints"}:
         yield f"With no config, islands were sought for a crop radius of {USUAL_RADIUS:g} m."
-    if not config and "coarse-positions" in ran:
+    if not config and "coarse-positions" in ran and (scanned.clouds or any(is_ply(t.path) for t in scanned.tiles)):
         yield f"With no config, coarse-positions took the voxel size to be {USUAL_VOXEL:g} m."
     if "value-range" in ran and not (config and config.max_intensity):
         yield "value-range did not check intensity, which needs max_intensity in the config."

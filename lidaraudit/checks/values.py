@@ -1,10 +1,12 @@
 """Checks of a raw tile's labels, features and repeated points. They leave a nearly empty tile to `empty-tile`."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS
 from lidaraudit.checks.registry import Check, Problem, unless
+from lidaraudit.formats.tiles import is_ply
 from lidaraudit.settings.labels import VOID
 from lidaraudit.wording import commonest, counted
 
@@ -57,22 +59,25 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
 @Check(
     "tile",
     "error",
+    together=True,
     advice="Export the tile with that dimension, or take the feature out of the config.",
     needs=["config"],
 )
-def missing_dimension(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
+def missing_dimension(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
     """A tile lacks colour or intensity that the config's features are read from.
 
     Training stops with `mat1 and mat2 shapes cannot be multiplied`. `rgb`, `hsv` and `lab` need colour, and the other
-    point features, apart from `intensity`, are computed. A dimension that has one value throughout is a warning.
+    point features, apart from `intensity`, are computed. A dimension that has one value throughout is a warning. So
+    is one that a PLY tile lacks when its cloud exists, since your reader may know it by another name.
     """
-    facts = tile.facts
-    for dimension, reason in context.stored_features.items() if facts.points >= FEWEST_POINTS else ():
-        name = _DIMENSION_NAMES[dimension]
-        if dimension not in facts.dimensions:
-            yield Problem(f"{facts.format_name} has no {name}, but {reason}.", dimension)
-        elif dimension in facts.constant:
-            yield Problem(f"Every point has the same {name}, but {reason}.", dimension, severity="warning")
+    for tile, unless_made in scanned.tiles_by_severity():
+        facts, severity = tile.facts, unless_made if is_ply(tile.path) else None
+        for dimension, reason in context.stored_features.items() if facts.points >= FEWEST_POINTS else ():
+            name, problem = _DIMENSION_NAMES[dimension], partial(Problem, place=dimension, path=tile.path)
+            if dimension not in facts.dimensions:
+                yield problem(f"{facts.format_name} has no {name}, but {reason}.", severity=severity)
+            elif dimension in facts.constant:
+                yield problem(f"Every point has the same {name}, but {reason}.", severity="warning")
 
 
 @Check(

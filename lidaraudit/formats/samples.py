@@ -25,8 +25,8 @@ class TileSample(Protocol):
 
     positions: np.ndarray
     classes: np.ndarray
-    codes: int
-    """How many codes to try, from 0 up."""
+    codes: range
+    """The codes to try, of those that its field can hold."""
 
     def write(self, classes: np.ndarray, target: Path) -> None:
         """Write as many of the points as there are `classes`."""
@@ -38,7 +38,7 @@ class LasSample:
     def __init__(self, file: Path) -> None:
         self._content = content = laspy.read(file)
         self.positions, self.classes = np.array(content.xyz), np.array(content.classification)
-        self.codes = 32 if content.point_format.id in _WIDER_FORMAT else USUAL_CODES
+        self.codes = range(32 if content.point_format.id in _WIDER_FORMAT else USUAL_CODES)
 
     def write(self, classes: np.ndarray, target: Path) -> None:
         copy = laspy.LasData(self._content.header, self._content.points[: len(classes)].copy())
@@ -55,7 +55,8 @@ class PlySample:
         self._field = label_field(rows.dtype.names)
         self.positions = np.stack([rows[axis] for axis in position_fields(rows.dtype.names)], axis=1).astype(float)
         self.classes = np.nan_to_num(rows[self._field]).astype(np.int64) if self._field else np.zeros(len(rows), int)
-        self.codes = USUAL_CODES // 2 if self._field and rows.dtype[self._field].char == "b" else USUAL_CODES
+        kind = rows.dtype[self._field] if self._field else np.dtype(np.uint8)
+        self.codes = range(0 if kind.kind == "u" else -1, USUAL_CODES // 2 if kind.char == "b" else USUAL_CODES)
 
     def write(self, classes: np.ndarray, target: Path) -> None:
         rows = self._element.data[: len(classes)].copy()

@@ -116,7 +116,7 @@ def dataset_charts(scan: ScanResult) -> Iterator[tuple[str, bytes]]:
             _histogram(sizes, files, "points", "Points per file")
             _histogram(densities, files, "density", "Points per square metre")
             splits = [split for split in scan.splits if split.kind == kind]
-            _class_bars(classes, scan, splits, "LAS class code" if kind == "tile" else "Training class")
+            _class_bars(classes, scan, splits, "Class code" if kind == "tile" else "Training class")
             compact = {"borderpad": 0, "handlelength": 0.8, "handletextpad": 0.4, "columnspacing": 0.9}
             figure.legend(*sizes.get_legend_handles_labels(), loc="upper right", ncols=3, frameon=False, **compact)
             svg = io.BytesIO()

@@ -49,7 +49,7 @@ def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> 
         f"SPT takes its clouds from a list in Python, which may not be the {clouds:,} on disk. If its last batch held "
         f"{counted(size, 'cloud')}, {harm}{f', because of {blamed}' if blamed else ''}."
     )
-    return Unknown(reason, f"To confirm the list, {WRITE_LIST}", LIST_FLAGS)
+    return Unknown(reason, f"To confirm the list, run `lidaraudit init`. Or {WRITE_LIST}", LIST_FLAGS)
 
 
 @dataclass(frozen=True)

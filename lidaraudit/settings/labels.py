@@ -31,7 +31,8 @@ class LabelMap:
         return cls(dict(enumerate(ids)), is_list=True)
 
     def __getitem__(self, code: int) -> int | None:
-        return self.ids.get(code, self.others)
+        wrapped = code + len(self.ids) if self.is_list and code < 0 else code  # as numpy takes a negative index
+        return self.ids.get(wrapped, self.others)
 
     def knows(self, code: int) -> bool:
         return self.tried is None or code in self.tried or code in self.ids

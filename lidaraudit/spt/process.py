@@ -99,7 +99,8 @@ class DriverProcess:
         if not (dump := _STACK_DUMP.search(self._log_tail())):
             return {"error": f"it ended with status {status}", "frames": [], "see_log": True}
         # Each thread has a stack, with its innermost frame first. Ours is the one that holds the driver.
-        stack = next((each for each in dump["stacks"].split("\n\n") if str(_DRIVER) in each), "")
+        stacks = dump["stacks"].encode().decode("unicode_escape", "replace")  # as it writes what is not ASCII
+        stack = next((each for each in stacks.split("\n\n") if str(_DRIVER) in each), "")
         frames = [frame for frame in _DUMPED_FRAME.findall(stack.partition(str(_DRIVER))[0]) if frame[0][0] != "<"]
         cause = f"it crashed ({dump['signal']})" if dump["signal"] else f"it hung for {self._seconds:,.0f} s"
         return {"error": cause, "frames": [each for each in frames[::-1] if Path(each[0]).parent != _DRIVER.parent]}

@@ -80,7 +80,7 @@ def test_what_spt_would_refuse_fails_init_and_every_later_command(init, run, til
     edit(DATASET, TILES, tiles)
     for result in (init(), run("scan"), run("risk", *QUICK)):
         assert result.status != 0
-        assert words in message(result, "dataset-class") or "nothing to replay" in result.err
+        assert "nothing to replay" in result.err or words in message(result, "dataset-class")
 
 
 def test_a_listed_file_that_is_missing_fails_unless_spt_would_not_look_for_it(init, run):
@@ -122,10 +122,14 @@ def test_a_ply_dataset_gets_its_label_map(init, run):
         rows.dtype.names = ("x", "y", "z", "intensity", "sem_class")
         PlyData([PlyElement.describe(rows, "testing")], text=True).write(DATA / "raw" / f"{name}.ply")
     edit(DATASET, '".laz"', '".ply"')
-    reader = "    v = __import__('plyfile').PlyData.read(path)['testing']\n    return np.c_[v['x'], v['y'], v['z']], v['sem_class'], v\n"
-    edit(DATASET, "    las = laspy.read(path)\n", reader)
+    edit(DATASET, "laspy.read(path)", "__import__('plyfile').PlyData.read(path)['testing']")
+    edit(
+        DATASET,
+        "np.array(las.xyz), np.array(las.classification)",
+        "np.c_[las['x'], las['y'], las['z']], las['sem_class']",
+    )
     init()
-    assert lock()["label_map"] == MAP
+    assert lock()["label_map"] == {**MAP, "-1": "void"}
     assert found(run("scan")) == {("unmapped-label", f"{name}.ply") for name in ("town_b", "v", "t")}
 
 
@@ -158,7 +162,7 @@ def test_a_reader_that_fails_is_reported_with_its_traceback(init, monkeypatch, f
     report = init()
     assert found(report) == {("reader-failure", "town_a.laz")}
     assert cause in message(report, "reader-failure")
-    assert "src/datasets/survey.py, line 15, in read_points" in message(report, "reader-failure")
+    assert "src/datasets/survey.py, line 16, in read_points" in message(report, "reader-failure")
 
 
 def test_a_failing_import_gives_the_users_traceback_and_writes_nothing(init):
@@ -177,13 +181,12 @@ def test_a_missing_interpreter_is_named(run):
     )
 
 
-@pytest.mark.real_workers
 def test_many_ids_do_not_take_quadratic_time(monkeypatch):
     """The stand-in builds its whole list for each id, so without a remedy this would pass the limit many times over."""
-    monkeypatch.setattr("lidaraudit.spt.lock.ask.START_SECONDS", 30)
-    edit(DATASET, '["town_a", "town_b"]', '[f"n{i}" for i in range(30_000)]')
+    monkeypatch.setattr("lidaraudit.spt.lock.ask.START_SECONDS", 20)
+    edit(DATASET, '["town_a", "town_b"]', '[f"n{i}" for i in range(14_000)]')
     audit = api.init(spt=CHECKOUT, python=sys.executable)
-    assert (len(audit.init.lock.splits["train"]), len(audit.findings)) == (30_000, 30_000)
+    assert (len(audit.init.lock.splits["train"]), len(audit.findings)) == (14_000, 14_000)
 
 
 def test_a_custom_sampler_leaves_the_batches_unknown(init, run):

@@ -165,8 +165,10 @@ def test_inference_alone_needs_only_the_test_clouds(init, run):
     gate = run("gate")
     assert (gate.json["result"], "No test batch failed (300 were replayed)" in gate.json["verdict"]) == ("PASS", True)
     assert "Use `lidaraudit gate`" in run("risk").err
-    put(cloud("t", "test"), "islet")
-    assert run("gate").status == 1
+    crop = "[{transform:SampleRadiusSubgraphs,params:{r:0.1}},{transform:OnTheFlyHorizontalEdgeFeatures}]"
+    assert (
+        "on 300 of 300 batches" in run("gate", "--set", f"datamodule.on_device_test_transform={crop}").json["verdict"]
+    )
 
 
 def test_inference_alone_needs_no_lock(run):

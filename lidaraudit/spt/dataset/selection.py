@@ -79,8 +79,11 @@ def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown
     """The splits that the run needs and that have no cloud. Only a whole dataset tree must have them all."""
     clouds = clouds_by_chain(dataset, config)
     validation = "test clouds, which val_on_test validates on" if config.val_on_test else "validation clouds"
-    if not clouds["train"]:
-        yield Unknown("The dataset has no training clouds.", f"First {_PREPROCESS}")
+    if not clouds[config.main_split]:
+        kind = "test" if config.prepare_only_test else "training"
+        yield Unknown(f"The dataset has no {kind} clouds.", f"First {_PREPROCESS}")
+    if config.prepare_only_test:
+        return
     if config.validates and not clouds["val"]:
         remedy = f"If the run has no validation, add --set trainer.limit_val_batches=0. Otherwise, {_PREPROCESS}"
         yield Unknown(f"The dataset has no {validation}, so validation was not checked.", remedy)
@@ -110,7 +113,7 @@ def missing_tiles(
     missing = [
         tile
         for tile in _without_clouds(_tiles_among(raw_files, sources), sources)
-        if tile.split in needed and tile.id not in dataset.unused
+        if (tile.split in needed or _may_be_any_split(tile)) and tile.id not in dataset.unused
     ]
     training = [tile for tile in missing if tile.split == "train" and not _may_be_any_split(tile)]
     others = [tile for tile in missing if tile.split != "train" or _may_be_any_split(tile)]
@@ -149,7 +152,7 @@ def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) ->
 
 def _preprocessed_splits(config: TrainingConfig) -> set[str]:
     """The splits that SPT preprocesses. The training split is always one, even when it trains on another."""
-    return {"train", *(split for split in SPLITS if chains_run_on(split, config))}
+    return {config.main_split, *(split for split in SPLITS if chains_run_on(split, config))}
 
 
 def _may_be_any_split(tile: DataFile) -> bool:

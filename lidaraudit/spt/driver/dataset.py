@@ -40,6 +40,7 @@ class DatasetService:
         self._recorder = InputRecorder(self._checkout)
         self._datamodule = datamodule = build_datamodule(self._checkout, config, trusted=True)
         kind = getattr(datamodule, "dataset_class", None)
+        self._recorder.add_classes(type(datamodule), kind or object)
         if check := getattr(kind, "check_cloud_ids", None):  # A failed check is reported, and must not hide the rest.
             kind.check_cloud_ids = lambda dataset: self._attempt(check, dataset)  # type: ignore[union-attr]
         datamodule.setup("fit")
@@ -62,7 +63,7 @@ class DatasetService:
                     loader = self._attempt(behaviour.try_loader, self._datamodule) or {}
         xy_tiling, pc_tiling = getattr(first, "xy_tiling", None), getattr(first, "pc_tiling", None)
         return {
-            "data_folder": _whole(first.root),
+            "data_folder": _whole(getattr(first, "root", self._checkout)),
             "hash": getattr(first, "pre_transform_hash", None),
             "num_classes": _optional(first, "num_classes", int),
             "class_names": _optional(first, "class_names", lambda names: list(map(str, names))) or [],

@@ -6,7 +6,7 @@ import ast
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType
@@ -16,6 +16,8 @@ from typing import Any
 _UNRELATED = ("models", "nn", "loss", "metrics", "optim", "callbacks", "visualization", "dependencies")
 # These take part, but read no setting of the datamodule and no list of tiles.
 _GENERAL = ("data", "transforms", "utils")
+_FRAMEWORKS = ("torch", "pytorch_lightning", "lightning")
+_NOT_A_CALL = ("<frozen importlib", str(Path(__file__).parent))
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]), "/proc/", "/sys/", "/dev/")
 
 
@@ -27,6 +29,8 @@ class InputRecorder:
             tuple(f"{checkout / 'src' / name}{os.sep}" for name in names) for names in (_UNRELATED, _GENERAL)
         )
         self._paths: set[str] = set()
+        self._installed: set[str] = set()
+        self._preloaded = set(sys.modules)
         self.variables: dict[str, str | None] = {}
         sys.addaudithook(self._on_event)
         # Python raises no audit event for these.
@@ -49,21 +53,27 @@ class InputRecorder:
                         names.add(name)
         return names
 
-    def _modules(self) -> Iterator[str]:
+    def add_classes(self, *kinds: type) -> None:
+        """Count the modules of these classes and of their bases as the user's, even where they are installed."""
+        for module in {base.__module__ for kind in kinds for base in kind.__mro__}:
+            file = getattr(sys.modules.get(module), "__file__", None)
+            if file and not module.startswith(_FRAMEWORKS) and "-packages" in file:
+                self._installed.add(file)
+
+    def _modules(self) -> set[str]:
         # torch writes a private module of its own into a temporary folder.
-        for module in [module for name, module in sys.modules.items() if not name.startswith("_")]:
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and file.endswith(".py") and self._is_users(file):
-                yield file
+        new = [each for name, each in sys.modules.items() if name not in self._preloaded and not name.startswith("_")]
+        files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in new)
+        return self._installed | {file for file in files if file.endswith(".py") and self._is_users(file)}
 
     def _is_users(self, path: str) -> bool:
-        installed = "site-packages" in path or "dist-packages" in path or "__pycache__" in path
-        return path.startswith(os.sep) and not installed and not path.startswith((*_LIBRARIES, *self._unrelated))
+        if "site-packages" in path or "dist-packages" in path or "__pycache__" in path:
+            return path in self._installed
+        return path.startswith(os.sep) and not path.startswith((*_LIBRARIES, *self._unrelated))
 
     def _asked_by_user(self, frame: FrameType | None) -> bool:
         """Whether the user's code made this call, directly or through a library, and not by importing one."""
-        while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
-            file = frame.f_code.co_filename
+        while frame and ((file := frame.f_code.co_filename) == __file__ or not file.startswith(_NOT_A_CALL)):
             if self._is_users(file) and not file.startswith(self._general):
                 return True
             frame = frame.f_back

@@ -59,7 +59,7 @@ class ReaderTrials:
         scale = _scale(sample.positions[: len(known)], alone)
         if alone["type"] is None:  # It reads no labels.
             return ReaderAnswers({OTHER_CODES: "void"}, ReaderTrial(USUAL_CODES, None, scale))
-        codes = list(dict.fromkeys([*range(sample.codes), *sample.classes.tolist()]))
+        codes = list(dict.fromkeys([*sample.codes, *sample.classes.tolist()]))
         results = self._read(sample, [np.concatenate([known, np.full(len(known), code)]) for code in codes])
         outcomes = {
             code: self._outcome(_counts(result) - _counts(alone), result)
@@ -69,8 +69,8 @@ class ReaderTrials:
         seen = {"raises"} if "error" in real else set(map(self._named, _counts(real)))
         follows_codes = None not in outcomes.values() and len(set(outcomes.values())) > 1 and seen <= expected
         return ReaderAnswers(
-            _shortest(outcomes, sample.codes) if follows_codes else None,
-            ReaderTrial(sample.codes, alone["type"], scale),
+            _shortest(outcomes, sample.codes.stop) if follows_codes else None,
+            ReaderTrial(sample.codes.stop, alone["type"], scale),
         )
 
     def _outcome(self, added: Counter[float], result: _Result) -> CodeOutcome | None:
