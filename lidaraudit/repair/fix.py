@@ -82,7 +82,7 @@ def plan_repairs(inputs: RunInputs) -> Repairs:
     if pruning.removed:
         after = uninterrupted(forecast(pruning.run, last_batches=last_batches))
     after = replace(after, findings=before.findings, not_checked=before.not_checked, unrun_chains=before.unrun_chains)
-    voxels = sum(summary.nodes[0] for summary in skeletons.summaries)
+    voxels = sum(summary.nodes[0] for summary in skeletons.whole.summaries)
     return Repairs(pruning.removed, top, before, after, tuple(_exclusions(pruning, after, epochs)), voxels)
 
 

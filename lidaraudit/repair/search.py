@@ -16,7 +16,7 @@ from lidaraudit.risk.bound import NEGLIGIBLE, calculate_bound
 from lidaraudit.risk.centres import dangerous_centres
 from lidaraudit.risk.trials import TrialCosts, run_batches
 from lidaraudit.skeleton.archive import ArchiveWriter, SkeletonArchive, open_archive
-from lidaraudit.skeleton.build import Flaw, Skeleton, read_skeleton_keys, skeleton_of
+from lidaraudit.skeleton.build import Flaw, Skeleton, read_skeleton_keys, skeleton_of, voxels_on_side
 from lidaraudit.skeleton.cache import key_of
 from lidaraudit.skeleton.engine import Engine
 
@@ -68,6 +68,9 @@ class PruningSearch:
             raise CannotPruneError(f"it could not be read again: {error}") from error
         voxels = self._cloud.children(1)
         self._sizes = voxels.sizes if voxels else np.ones(self._cloud.counts[1], np.int64)
+        side = self._train.engine.chain.side
+        if side is not None and (trained_on := voxels_on_side(self._cloud, side)) is not None:
+            self._sizes = trained_on
         self._obstacle = DIFFUSE
         self._known: dict[tuple[bytes, int], np.ndarray] = {}
 

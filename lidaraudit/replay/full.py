@@ -135,7 +135,7 @@ class FullRun:
         gathered = GatheredBatch(spec, [self.sources[cloud].path for cloud in members], verdict)
         self._clouds.tidy()
         for cloud in members:
-            read = self._clouds.get(self.sources[cloud], self.engine.skeletons.summaries[cloud])
+            read = self._clouds.get(self.sources[cloud], self.engine.skeletons.whole.summaries[cloud])
             if isinstance(read, Finding):
                 gathered.findings.append(read)
             else:

@@ -14,7 +14,7 @@ from lidaraudit.formats.faults import edge_faults, hierarchy_faults, non_finite_
 from lidaraudit.formats.source import CloudSource
 from lidaraudit.replay.inputs import REMAKE
 from lidaraudit.results.findings import Fault, Finding
-from lidaraudit.skeleton import draws
+from lidaraudit.skeleton import MASK, draws
 from lidaraudit.skeleton.batches import Batches, CloudTraits
 from lidaraudit.skeleton.build import SkeletonSummary
 from lidaraudit.skeleton.chain import edges_kept
@@ -39,6 +39,8 @@ class CloudSelection:
     voxels: np.ndarray
     """How many each level-1 node keeps."""
     stream: torch.Tensor
+    side: bool | None = None
+    """The value of `is_val` that its voxels have, once the chain has selected by that."""
 
 
 def load_cloud(source: CloudSource, config: TrainingConfig, traits: CloudTraits) -> Cloud:
@@ -69,7 +71,7 @@ def selections_of(batch: Batches) -> list[CloudSelection]:
             rows = {level: span.start + np.argsort(stored[level][span]) for level, span in spans.items()}
             nodes = {level: stored[level][own].astype(np.int64) for level, own in rows.items()}
             stream = draws.branch(draws.branch(batch.streams.cpu(), -1 - VOXELS), slot)
-            found.append(CloudSelection(slot, group, nodes, rows, voxels[rows[1]], stream))
+            found.append(CloudSelection(slot, group, nodes, rows, voxels[rows[1]], stream, batch.skeletons.side))
     return found
 
 
@@ -87,11 +89,12 @@ def _voxels(cloud: Cloud, selection: CloudSelection) -> np.ndarray:
     children = cloud.children(1)
     assert children is not None
     children = children.take(selection.nodes[1])
-    voxel = torch.from_numpy(children.values[0].astype(np.int64))
-    keep = smallest(
-        draws.keys(selection.stream, voxel), torch.from_numpy(children.owners), torch.from_numpy(selection.voxels)
-    )
-    return voxel.numpy()[keep.numpy()]
+    voxels, owners = children.values[0].astype(np.int64), children.owners
+    if selection.side is not None:
+        on_side = np.asarray(cloud.levels[0][MASK], bool)[voxels] == selection.side
+        voxels, owners = voxels[on_side], owners[on_side]
+    keys = draws.keys(selection.stream, torch.from_numpy(voxels))
+    return voxels[smallest(keys, torch.from_numpy(owners), torch.from_numpy(selection.voxels)).numpy()]
 
 
 def skeleton_rows(selections: Sequence[CloudSelection], level: int, device: torch.device) -> torch.Tensor:

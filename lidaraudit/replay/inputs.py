@@ -17,6 +17,7 @@ from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset, clouds_to_replay
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.transforms.base import TRANSFORMS
+from lidaraudit.spt.transforms.splits import SELECTION
 
 MAX_EPOCHS = 1_000_000_000
 REMAKE = "Delete it, and SPT will make it again from its raw tile."
@@ -94,12 +95,12 @@ def open_run(
     """Raises `AuditError` when a training epoch cannot be known. No cloud is read yet."""
     clouds, executor = clouds_to_replay(dataset, config), executor or Executor(settings.workers)
     sources = (file.source for files in clouds.values() for file in files)
-    with SkeletonCache(sources, _optional_columns(config), executor, reuse=settings.cache) as cache:
+    with SkeletonCache(sources, _optional_columns(config, settings), executor, reuse=settings.cache) as cache:
         yield RunInputs(dataset, config, settings, executor, progress, clouds, cache)
 
 
-def _optional_columns(config: TrainingConfig) -> OptionalColumns:
+def _optional_columns(config: TrainingConfig, settings: Settings) -> OptionalColumns:
     steps = [step for chain in config.chains.values() for step in chain if step.name in TRANSFORMS]
     wanted = {column for step in steps for column in TRANSFORMS[step.name].skeleton_columns(step)}
     loads_labels = LoadedKeys(config, 3).loads(1, "y")  # the generations differ only at level 0
-    return OptionalColumns(labels="labels" in wanted and loads_labels, neighbours="neighbours" in wanted)
+    return OptionalColumns("labels" in wanted and loads_labels, "neighbours" in wanted, SELECTION in settings.harmless)

@@ -11,17 +11,18 @@ from lidaraudit.formats.source import CloudSource
 from lidaraudit.replay.epochs import Schedule, SplitPlan
 from lidaraudit.replay.inputs import RunInputs, RunNotes
 from lidaraudit.results.findings import Finding, Unknown
+from lidaraudit.skeleton import MASK
 from lidaraudit.skeleton.archive import SkeletonArchive
 from lidaraudit.skeleton.build import SkeletonSummary
 from lidaraudit.skeleton.cache import key_of
+from lidaraudit.skeleton.chain import Chain
 from lidaraudit.skeleton.device import choose_device, default_budget, device_for
 from lidaraudit.skeleton.engine import Engine
 from lidaraudit.skeleton.skeletons import Skeletons
 from lidaraudit.spt.chain import chain_for
-from lidaraudit.spt.config.training import WHOLE_CONFIG, TrainingConfig
+from lidaraudit.spt.config.training import WHOLE_CONFIG
 from lidaraudit.spt.dataset.files import is_confirmed
-
-_SELECT_BY_KEY = "NAGSelectByKey"
+from lidaraudit.spt.transforms.splits import SELECTION
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,6 @@ class PreparedRun:
         if name := _undeclared(self.inputs, split):
             notes.unknowns.append(_unrun(split, f"{split}_transform has {name}, which is not modelled", name))
             return
-        if _is_masked(split, skeletons.summaries[0], config) and _SELECT_BY_KEY not in settings.harmless:
-            reason = f"its clouds mark validation points (is_val), which SPT selects with {_SELECT_BY_KEY}"
-            if split == "train":
-                raise AuditError(
-                    f"The train chain cannot be replayed: {reason}. Use --spt, or datamodule.trainval=true."
-                )
-            notes.unknowns.append(_unrun(split, reason, _SELECT_BY_KEY))
-            return
         chain = chain_for(split, skeletons, config, settings.harmless)
         if split not in config.chains and {"val": config.validates, "test": config.tests}[split]:
             reason = f"The config has no on_device_{split}_transform, so {split} batches ran no step."
@@ -65,6 +58,8 @@ class PreparedRun:
             [*(step.name for step in config.cloud_transforms.get(split, ())), *chain.taken_on_trust]
         ):
             notes.not_checked.append(f"Taken as harmless in the {split} chain, and not replayed: {trusted}.")
+        if note := _mask_note(split, chain):
+            notes.not_checked.append(note)
         schedule = Schedule.of(split, [summary.nodes[0] for summary in skeletons.summaries], config, settings)
         engine = Engine(chain, skeletons, settings.memory or default_budget(self.device))
         self.by_split[split] = PreparedSplit(tuple(sources), schedule, engine)
@@ -75,7 +70,8 @@ def prepare_run(inputs: RunInputs) -> PreparedRun:
     if (steps := config.cloud_transforms.get("train")) and (name := _undeclared(inputs, "train")):
         raise AuditError(
             f"{config.source} runs {len(steps)} step(s) on each cloud before batching (train_transform), which cannot "
-            f"be replayed. Run SPT's own code with --spt or, if it keeps every node in place, pass --harmless {name}."
+            "be replayed. Run SPT's own code with `lidaraudit replay --spt CHECKOUT` or, if it keeps every node in "
+            f"place, pass --harmless {name}."
         )
     archive = inputs.load(run.notes)
     run.device = device_for(inputs.settings.device, archive)
@@ -133,6 +129,13 @@ def _unrun(split: str, reason: str, step: str) -> Unknown:
     return Unknown(f"The {split} chain was not run: {reason}.", remedy, ("--harmless", step))
 
 
-def _is_masked(split: str, summary: SkeletonSummary, config: TrainingConfig) -> bool:
-    whole = {"train": config.trainval, "val": config.val_on_test, "test": True}
-    return summary.mixes_validation and not whole[split]
+def _mask_note(split: str, chain: Chain) -> str:
+    """What was assumed about the user's code, for a chain that selects by `is_val`."""
+    if chain.side is not None:
+        return f"Taken on trust in the {split} chain: your code casts {MASK} to bool before {SELECTION}."
+    if not any(step.name == SELECTION and step.apply for step in chain.steps) or chain.traits.bottom:
+        return ""
+    return (
+        f"The {split} chain's selection by {MASK} was not replayed: {SELECTION} needs that key loaded and boolean, and "
+        f"SPT loads it as integers. Load it, cast it to bool in your dataset class, and pass --harmless {SELECTION}."
+    )

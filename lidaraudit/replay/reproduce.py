@@ -59,7 +59,7 @@ def _engine(saved: SavedCase, sources: Sequence[CloudSource], config: TrainingCo
     if not isinstance(harmless, list):
         raise AuditError(f"The case.json of {saved.case.folder} is damaged: harmless is not a list.")
     dataset = Dataset(clouds=tuple(DataFile(path, "train", path.stem) for path in saved.files), listed=True)
-    with open_run(dataset, config, Settings(cache=False, workers=1)) as inputs:
+    with open_run(dataset, config, Settings(cache=False, workers=1, harmless=tuple(map(str, harmless)))) as inputs:
         archive = inputs.cache.load()
     for path, flaw in inputs.cache.flaws.items():
         raise AuditError(f"{path}: {flaw.message}")

@@ -129,7 +129,7 @@ class EdgeLossBound:
 def thinning_of(prepared: PreparedSplit) -> Thinning | None:
     """None when nothing can be proved about the chain."""
     shape, traits = ChainShape.of(prepared.engine.chain), prepared.engine.chain.traits
-    if shape is None:
+    if shape is None or prepared.engine.skeletons.may_fail_selection:
         return None
     selects_before_crop = any(action.selects_nodes for _, action in shape.before)
     is_local, level = shape.has_local_crop, shape.crop.draw.level if shape.crop else 1

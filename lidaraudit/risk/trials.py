@@ -105,7 +105,7 @@ class TrialCosts:
             self._cropped = crop.typical_nodes(nodes, np.array([summary.area for summary in summaries]))
             self._spans_clouds = crop.spans_clouds(chain.traits.rules)
         edges = np.array([sum(summary.edges[1:]) for summary in summaries])
-        self._edge_work = np.maximum(edges / (_FREE_EDGES * nodes), 1)
+        self._edge_work = np.maximum(edges / (_FREE_EDGES * nodes.clip(1)), 1)
 
     def of_plain(self, clouds: np.ndarray) -> int:
         """Of plain trials. `clouds` has a row for each."""

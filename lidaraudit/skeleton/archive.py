@@ -51,6 +51,11 @@ def column_name(level: int, name: str) -> str:
     return f"{level}.{name}"
 
 
+def side_key(key: str, side: bool) -> str:
+    """The name of one side of a cloud. No path can have it."""
+    return f"{key}\0{side:d}"
+
+
 class ArchiveWriter:
     """Writes an archive. It takes skeletons in any order, and holds none of them in memory."""
 
@@ -81,6 +86,8 @@ class ArchiveWriter:
                 rows = rows + rows.dtype.type(shift)
             self._append(column, rows)
         self.entries[key] = ArchiveEntry(skeleton.summary, starts)
+        for side, part in skeleton.sides.items():
+            self.add(side_key(key, side), part)
 
     def _append(self, column: str, rows: np.ndarray) -> None:
         with (self.folder / column).open("ab") as file:

@@ -65,6 +65,8 @@ class VoxelCounts:
 
     counted: Tensor | None = None
     quotas: tuple[Quota, ...] = ()
+    column: str = "size"
+    """Of the skeleton, for the stored sizes."""
 
     def of(self, stored: Tensor, node: Tensor) -> Tensor:
         size = pick(stored, node) if self.counted is None else self.counted
@@ -86,6 +88,11 @@ class CloudTraits:
     has_labels: bool = False
     has_instances: bool = False
     has_node_size: bool = False
+    stores_mask: bool = False
+    """Some cloud has `is_val`."""
+    loads_mask: bool = False
+    casts_mask: bool = False
+    """The user's code makes `is_val` boolean once it is loaded, which SPT itself does not."""
 
 
 @dataclass(frozen=True)
@@ -297,7 +304,8 @@ class Batches:
 
     def voxels(self, sizes: VoxelCounts | None = None) -> Tensor:
         """For each row of level 1."""
-        return (sizes or self.sizes).of(self.skeletons.levels[1]["size"], self.rows[1].node)
+        sizes = sizes or self.sizes
+        return sizes.of(self.skeletons.levels[1][sizes.column], self.rows[1].node)
 
     def batch_of(self, level: int) -> Tensor:
         return pick(self.parts.batch, self.rows[level].part)

@@ -4,14 +4,15 @@ Nodes are renumbered so that each node's children are consecutive and neighbours
 Random draws are keyed on the new numbers, so changing this order changes every seed's batches.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from lidaraudit.errors import UnreadableError, blaming_the_file
-from lidaraudit.formats.cloud import Cloud, Layout, pointers_for
+from lidaraudit.formats.cloud import Cloud, Layout, pointers_for, subset
 from lidaraudit.formats.faults import edge_faults, hierarchy_faults
 from lidaraudit.formats.source import CloudSource
+from lidaraudit.skeleton import MASK
 
 BLOCK = 32
 """Nodes under one bounding box, and boxes under one box of the tier above."""
@@ -23,6 +24,14 @@ class OptionalColumns:
 
     labels: bool = False
     neighbours: bool = False
+    sides: bool = False
+    """A skeleton for each side of `MASK` too."""
+
+    def reads(self, level: int, key: str) -> bool:
+        """Whether a skeleton is made from that key."""
+        if not level:
+            return key == "pos_offset" or (key == MASK and self.sides)
+        return key in ("pos", "super_index", "sub", "edge_index") or (key == "y" and self.labels)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class Skeleton:
     summary: SkeletonSummary
     levels: dict[int, dict[str, np.ndarray]]
     """Columns by name. Those with a row per node are padded past the last node to a whole number of blocks."""
+    sides: dict[bool, "Skeleton"] = field(default_factory=dict)
+    """By the value of `MASK`, what is left once those voxels are selected. It may have no node."""
 
 
 @dataclass(frozen=True)
@@ -70,13 +81,47 @@ def read_skeleton(source: CloudSource, needs: OptionalColumns) -> Skeleton | Fla
 
 def read_skeleton_keys(source: CloudSource, needs: OptionalColumns) -> Cloud:
     """The keys that a skeleton is made from."""
-    keys = {"pos", "super_index", "sub", "edge_index", *(["y"] if needs.labels else [])}
-    return source.read(lambda level, key: key in keys if level else key == "pos_offset")
+    return source.read(needs.reads)
 
 
 def skeleton_of(cloud: Cloud, needs: OptionalColumns) -> Skeleton | Flaw:
     if flaw := _flaw(cloud):
         return flaw
+    whole = _skeleton(cloud, needs)
+    sizes = {side: voxels_on_side(cloud, side) for side in (False, True) if needs.sides}
+    sides = {side: _side(cloud, each, whole.summary, needs) for side, each in sizes.items() if each is not None}
+    return replace(whole, sides=sides)
+
+
+def voxels_on_side(cloud: Cloud, side: bool) -> np.ndarray | None:
+    """For each level-1 node, its voxels whose `MASK` has that value. None without a mask of one value per voxel."""
+    mask, voxels = cloud.array(0, MASK), cloud.children(1)
+    if mask is None or voxels is None or mask.shape != (cloud.counts[0],):
+        return None
+    return np.bincount(voxels.owners[mask.astype(bool)[voxels.values[0]] == side], minlength=len(voxels))
+
+
+def _side(cloud: Cloud, sizes: np.ndarray, whole: SkeletonSummary, needs: OptionalColumns) -> Skeleton:
+    """The skeleton of the level-1 nodes that keep some voxels. Their positions and labels stay as stored."""
+    # A column needs a row to pad with, so a side with no node is built round one that is then hidden.
+    nodes = {1: np.flatnonzero(sizes) if sizes.any() else np.zeros(1, np.int64)}
+    for level in range(1, cloud.top):
+        nodes[level + 1] = np.unique(np.asarray(cloud.indices(level, "super_index"))[nodes[level]])
+    keys = {at: {key: value for key, value in cloud.levels[at].items() if needs.reads(at, key)} for at in nodes}
+    part = _skeleton(replace(subset(replace(cloud, levels=keys), nodes), stored=cloud.stored), needs)
+    for level, columns in part.levels.items():
+        columns["stored"] = nodes[level][columns["stored"]].astype(np.int32)
+    part.levels[1]["size"] = sizes[part.levels[1]["stored"]].astype(np.int32)
+    counts, edges = (int(sizes.sum()), *part.summary.nodes[1:]), part.summary.edges
+    if not sizes.any():
+        counts, edges = (0,) * len(counts), tuple(min(each, 0) for each in edges)
+        for columns in part.levels.values():
+            columns["pos"].fill(np.inf)
+    summary = replace(whole, nodes=counts, edges=edges, area=part.summary.area, core=part.summary.core)
+    return Skeleton(summary, part.levels)
+
+
+def _skeleton(cloud: Cloud, needs: OptionalColumns) -> Skeleton:
     numbers = range(1, cloud.top + 1)
     pos = {level: cloud.pos(level).astype(np.float32) for level in numbers}
     levels: dict[int, dict[str, np.ndarray]] = {}
@@ -119,6 +164,8 @@ def _columns(
         if len(children) != len(order):
             raise UnreadableError(f"level 1 has {len(order):,} nodes but {len(children):,} lists of children")
         columns["size"] = _padded(children.sizes[order].astype(np.int32))
+        if needs.sides:
+            columns["stored_size"] = columns["size"]
     stored = cloud.indices(level, "edge_index")
     source, target = np.zeros((2, 0), np.int64) if stored is None else rank[stored]
     columns["edge_start"], columns["edge_target"] = _adjacency(source, target, len(order))
@@ -193,7 +240,7 @@ def _summary(cloud: Cloud, pos: np.ndarray, needs: OptionalColumns) -> SkeletonS
         classes=0 if labels is None else labels.shape[1],
         has_instances="obj" in cloud.stored[bottom],
         has_node_size="node_size" in cloud.stored[1],
-        mixes_validation="is_val" in cloud.stored[bottom],
+        mixes_validation=MASK in cloud.stored.get(0, ()),
         offset=tuple(cloud.offset.tolist()),
         area=float(np.prod(high.max(0).astype(np.float64) - low.min(0))),
         core=(*high.min(0).tolist(), *low.max(0).tolist()),

@@ -14,6 +14,7 @@ from lidaraudit.skeleton.actions import Action, EdgeDraw
 from lidaraudit.skeleton.batches import Batches, CloudTraits
 from lidaraudit.skeleton.crops import Crop
 from lidaraudit.skeleton.links import lowest
+from lidaraudit.skeleton.masks import SelectSide
 from lidaraudit.skeleton.ragged import bounds, find, paired, pick, run_sums, where
 from lidaraudit.skeleton.selection import edge_counts, edges_of, has_edges, with_all_edges
 
@@ -52,6 +53,11 @@ class Chain:
 
     def crops(self) -> list[tuple[int, Crop]]:
         return [(at, action) for at, action in self.actions() if isinstance(action, Crop)]
+
+    @property
+    def side(self) -> bool | None:
+        """The value of `is_val` that it keeps, or None when it does not select by that."""
+        return next((action.side for _, action in self.actions() if isinstance(action, SelectSide)), None)
 
     @property
     def selecting_steps(self) -> int:

@@ -83,6 +83,7 @@ class Engine:
     """
 
     def __init__(self, chain: Chain, skeletons: Skeletons, budget: int, *, shortcuts: bool = True) -> None:
+        skeletons = skeletons.on_side(chain.side)
         self.chain, self.skeletons, self.budget = chain, skeletons, budget
         affordable = min(_MOST_THREADS, budget // _LEAST_PER_THREAD) if skeletons.device.type == "cpu" else 1
         self._lean = chain.without_late_edge_work()
@@ -102,7 +103,9 @@ class Engine:
         return Pacer(self.budget, self.skeletons.device)
 
     def start(self, specs: BatchSpecs, workspace: Workspace, *, trace: bool = False) -> Batches:
-        return Batches.start(self.chain.traits, self.skeletons, specs, workspace, trace=trace)
+        """A trace starts from the clouds as they are loaded. Other batches start from the side that they keep."""
+        skeletons = self.skeletons.whole if trace else self.skeletons
+        return Batches.start(self.chain.traits, skeletons, specs, workspace, trace=trace)
 
     def states(self, specs: BatchSpecs, workspace: Workspace | None = None) -> Iterator[Batches]:
         """The batches before the first step and after each, with every edge and flag followed."""

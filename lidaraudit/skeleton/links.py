@@ -116,7 +116,8 @@ def crops_restore_links(
 ) -> Tensor:
     """Whether each of a batch's selections surely leaves out a top-level node."""
     xy = batches.skeletons.levels[1].positions(centres.node)[:, :2].double()
-    starts, clouds = bounds(centres.batch, len(batches)), batches.part_bounds.diff()
+    starts = bounds(centres.batch, len(batches))
+    clouds = batches.total(batches.part_counts(1) > 0)  # a selection by is_val may have left nothing of one
     covering = run_sums(may_cover(pick(batches.skeletons.core, centres.cloud), xy, radius), starts)
     crops = starts.diff()
     leaves_out_a_node = covering == 0 if disjoint else (crops == clouds) & (covering < crops) & per_cloud

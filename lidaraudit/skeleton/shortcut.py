@@ -107,7 +107,7 @@ class Shortcut:
         self.shape, self.patch, crop = shape, patch, shape.crop
         # These only choose where the attempt is worth making, and its size. No verdict depends on them.
         self._tried = self._proved = 0
-        top_nodes = skeletons.levels[skeletons.top].count.double()
+        top_nodes = skeletons.levels[skeletons.top].count.double().clamp(min=1)
         self._share = (patch.top_nodes or top_nodes) / top_nodes
         self.promising = self._share <= 0.5
         if not patch.top_nodes:

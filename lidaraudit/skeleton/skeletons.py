@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lidaraudit.skeleton.archive import ArchiveEntry, SkeletonArchive, column_name
+from lidaraudit.skeleton.archive import ArchiveEntry, SkeletonArchive, column_name, side_key
 from lidaraudit.skeleton.build import BLOCK
 from lidaraudit.skeleton.ragged import Workspace, arange, pick, where
 
@@ -109,9 +109,15 @@ def _touching(ball: Ball, query: Tensor, box: Tensor, boxes: Tensor) -> tuple[Te
 class Skeletons:
     """The skeletons of one split, numbered in the order of `keys`. They share a generation and a number of levels."""
 
-    def __init__(self, archive: SkeletonArchive, keys: Sequence[str], device: torch.device) -> None:
+    def __init__(
+        self, archive: SkeletonArchive, keys: Sequence[str], device: torch.device, side: bool | None = None
+    ) -> None:
+        """With a `side`, each cloud has only the voxels whose `is_val` has that value. One with no mask stays whole."""
         entries = [archive.entries[key] for key in keys]
-        self.archive, self.keys, self.device = archive, keys, device
+        if side is not None:
+            entries = [archive.entries.get(side_key(key, side), archive.entries[key]) for key in keys]
+        self.archive, self.keys, self.device, self.side = archive, keys, device, side
+        self._other_sides: dict[bool | None, Skeletons] = {}
         self.summaries = [entry.summary for entry in entries]
         self.top = len(self.summaries[0].nodes) - 1
         self.levels = {level: SkeletonLevel(archive, entries, level, device) for level in range(1, self.top + 1)}
@@ -119,6 +125,31 @@ class Skeletons:
             torch.tensor([getattr(summary, name) for summary in self.summaries], dtype=torch.float64, device=device)
             for name in ("offset", "area", "core")
         )
+
+    def on_side(self, side: bool | None) -> "Skeletons":
+        """The same clouds, with one side of each or, with None, whole."""
+        if side == self.side:
+            return self
+        if side not in self._other_sides:
+            self._other_sides[side] = Skeletons(self.archive, self.keys, self.device, side)
+        return self._other_sides[side]
+
+    @property
+    def whole(self) -> "Skeletons":
+        return self.on_side(None)
+
+    @cached_property
+    def voxels(self) -> Tensor:
+        return torch.tensor([summary.nodes[0] for summary in self.summaries], device=self.device)
+
+    @cached_property
+    def lacks_mask(self) -> Tensor:
+        return torch.tensor([side_key(key, True) not in self.archive.entries for key in self.keys], device=self.device)
+
+    @property
+    def may_fail_selection(self) -> bool:
+        """Some cloud has no voxel on this side, or no mask."""
+        return self.side is not None and bool((self.lacks_mask | (self.voxels == 0)).any())
 
     def world(self, level: int, cloud: Tensor, node: Tensor) -> Tensor:
         return self.levels[level].positions(node) + pick(self.offset, cloud)

@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from lidaraudit.results.findings import Place
+from lidaraudit.skeleton import MASK
 from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.transforms import bind_loosely, signature_of
+from lidaraudit.spt.transforms.splits import on_device_steps, selects_by_mask
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,16 @@ class LoadedKeys:
             rebuilt = place[1] == "sub" and self.generation == 3
             yield from lacking([place], "the hierarchy", "A selection" if rebuilt else "")
         per_cloud = config.cloud_transforms.get(split, ())
-        for number, written in enumerate((*per_cloud, *config.chains.get(split, ()))):
+        on_device = on_device_steps(config, split, stores_mask=MASK in stored.get(0, ()))
+        for number, written in enumerate((*per_cloud, *on_device)):
             step = bind_loosely(written, self.generation)
             yield from lacking(step.reads(levels), step.name, "" if step.needs_edges else unrun)
             removed = set(step.removes(levels)) & present
             gathered |= removed if step.keeps_removed_values else set()
             gone |= dict.fromkeys(removed, step.name)
             present = (present - removed) | {(level, key) for level in levels for key in step.adds()}
-            if number < len(per_cloud) or step.name in harmless or signature_of(step.name, self.generation) is None:
+            declared = step.name in harmless and not selects_by_mask(written)
+            if number < len(per_cloud) or declared or signature_of(step.name, self.generation) is None:
                 unrun = step.name
         present |= gathered
         point_features = (*config.point_hf, *config.post_cnn_point_hf)

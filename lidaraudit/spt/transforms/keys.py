@@ -225,13 +225,6 @@ class NAGSelectColumns(Transform):
     spt2 = spt3 = takes(level="all", key=None, idx=None)
 
 
-class NAGSelectByKey(Transform):
-    """Keeps the nodes that a key marks, as S3DIS does for its validation points."""
-
-    spt2 = spt3 = takes(key=None, level=0, negation=False, strict=True, delete_after=True)
-    not_printed = ("strict",)
-
-
 def _narrowest(integers: torch.Tensor) -> torch.dtype:
     low, high = (int(end) for end in integers.long().aminmax()) if integers.numel() else (0, 0)
     kinds = (torch.uint8, torch.int16, torch.int32, torch.int64)

@@ -6,7 +6,7 @@ A scan reads every transform's parameters and keys, and must not spend seconds o
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["actions", "crops", "engine", "neighbours", "pyg", "ragged", "sampling", "tensors", "torch"]
+__all__ = ["actions", "crops", "engine", "masks", "neighbours", "pyg", "ragged", "sampling", "tensors", "torch"]
 
 
 class _LazyModule:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
     import torch_geometric as pyg
 
-    from lidaraudit.skeleton import actions, crops, ragged, sampling
+    from lidaraudit.skeleton import actions, crops, masks, ragged, sampling
     from lidaraudit.skeleton import batches as engine
     from lidaraudit.spt.tensors import batch as tensors
     from lidaraudit.spt.tensors import neighbours
@@ -32,6 +32,7 @@ else:
     actions = _LazyModule("lidaraudit.skeleton.actions")
     crops = _LazyModule("lidaraudit.skeleton.crops")
     engine = _LazyModule("lidaraudit.skeleton.batches")
+    masks = _LazyModule("lidaraudit.skeleton.masks")
     ragged = _LazyModule("lidaraudit.skeleton.ragged")
     sampling = _LazyModule("lidaraudit.skeleton.sampling")
     tensors = _LazyModule("lidaraudit.spt.tensors.batch")
