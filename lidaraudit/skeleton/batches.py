@@ -93,6 +93,8 @@ class CloudTraits:
     loads_mask: bool = False
     casts_mask: bool = False
     """The user's code makes `is_val` boolean once it is loaded, which SPT itself does not."""
+    loads_raw_points: bool = False
+    """Level 0 is loaded with its `sub`."""
 
 
 @dataclass(frozen=True)

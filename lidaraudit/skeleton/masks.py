@@ -13,6 +13,7 @@ from lidaraudit.skeleton.selection import settle_each
 NO_MASK = f"ValueError: Input NAG does not have `{MASK}` attribute at level `0`"
 NOT_BOOLEAN = f"ValueError: `{MASK}` attribute has dtype={{}} but dtype=torch.bool was expected"
 _NOTHING_KEPT = "AssertionError: At least one group index is required."
+_NO_RAW_POINTS = "RuntimeError: max(): Expected reduction dim to be specified for input.numel() == 0."
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class SelectSide(Action):
         # A stored node_size goes on counting the voxels of both sides.
         after = replace(batches, skeletons=kept, node_size=batches.node_size and VoxelCounts(column="stored_size"))
         after = after.raising(batches.total(pick(kept.lacks_mask, cloud)) > 0, NO_MASK)
-        after = after.raising(voxels == 0, _NOTHING_KEPT)
+        fails_sooner = batches.traits.rules.generation == 3 and batches.traits.loads_raw_points
+        after = after.raising(voxels == 0, _NO_RAW_POINTS if fails_sooner else _NOTHING_KEPT)
         loses_voxels = voxels < batches.total(pick(whole.voxels, cloud))
         return settle_each(replace(batches, skeletons=whole), after, 0, happens=True, disturbs=loses_voxels)
 

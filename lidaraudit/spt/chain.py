@@ -53,6 +53,7 @@ def chain_for(split: str, skeletons: Skeletons, config: TrainingConfig, harmless
         stores_mask=any(each.mixes_validation for each in summaries),
         loads_mask=keys.loads(0, MASK),
         casts_mask=SELECTION in harmless,
+        loads_raw_points=keys.loads(0, "sub"),
     )
     try:
         return _plan(on_device_steps(config, split, stores_mask=traits.stores_mask), traits, harmless)

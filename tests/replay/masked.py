@@ -22,7 +22,7 @@ def _mask(cloud, kind):
         "speckled": np.arange(len(x)) % 4 > 0,
         "stripes": x % 20 > 7,
         "corner": (x > 30) | (y > 30),
-        "island": (x > 55) & ((x < 92) | (y > 4)),
+        "island": (x > 55) & ((x < 92) | (y > 8)),
     }[kind]
 
 

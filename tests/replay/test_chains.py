@@ -21,7 +21,7 @@ CROP = stock_chain()[1]
         (step("MyNoise"), "MyNoise", "no transform MyNoise"),
         (step("SampleSegments", fancy=1), "SampleSegments.fancy", "no parameter fancy"),
         (step("SampleRadiusSubgraphs", r=60, cylindrical=True), "cylindrical", "no parameter cylindrical in SPT 2"),
-        (step("NAGSelectByKey", key="is_val"), "NAGSelectByKey", "no model of it"),
+        (step("NAGSelectByKey", key="is_wet"), "NAGSelectByKey", "another key than is_val"),
         (step("RandomRotate", degrees=3), "RandomRotate", "no model of it"),
         (step("RandomAnisotropicScale"), "RandomAnisotropicScale", "moves the nodes before SampleRadiusSubgraphs"),
         (step("NAGJitterKey", key="pos"), "NAGJitterKey", "moves the nodes before SampleRadiusSubgraphs"),
