@@ -108,7 +108,7 @@ def test_a_cast_cannot_stand_in_for_a_mask_that_no_cloud_has():
 
 
 def test_a_selection_after_sampling_is_refused():
-    with pytest.raises(AuditError, match="after SampleSubNodes. Put it first"):
+    with pytest.raises(AuditError, match="cannot be replayed after SampleSubNodes"):
         replayed(masked(2, "rooms"), [VOXELS, step("NAGSelectByKey", key="is_val"), FEATURES], **CAST)
 
 
