@@ -14,6 +14,7 @@ from lidaraudit.settings.options import Settings
 from lidaraudit.spt.config.training import Tiling, TrainingConfig
 from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.spt.lock.file import LOCK_FILE, located, read_lock
+from lidaraudit.spt.transforms.splits import NAGSelectByKey
 from lidaraudit.wording import joined
 
 _CHANGES_SHOWN = 3
@@ -112,6 +113,8 @@ def locked_settings(settings: Settings, chosen: Mapping[str, Any], lock: Lock) -
         "drop_last": behaviour.drop_last,
         "batching": settings.batching if behaviour.batching == "custom" else behaviour.batching,
     }
+    if behaviour.casts_mask:
+        settings = evolve(settings, harmless=(*settings.harmless, NAGSelectByKey.__name__))
     return evolve(settings, **{name: value for name, value in found.items() if name not in chosen})
 
 

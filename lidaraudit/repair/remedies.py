@@ -113,6 +113,7 @@ class _Remedies:
     def _least_change(self, name: str, summary: str, step: int, key: str, values: Iterable[float]) -> Iterator[Remedy]:
         """Try each value for a step's parameter until one is enough, and yield the best."""
         config, tried = self._run.inputs.config, []
+        step -= len(self._train.engine.chain.steps) - len(config.chains["train"])  # SPT may put a selection in front
         for value in values:
             try:
                 override = override_for(config, self._traits.rules.generation, step, key, value)

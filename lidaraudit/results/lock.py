@@ -39,6 +39,8 @@ class Behaviour:
     """`batching` or `drop_last` is different for some other batch size."""
     val_mixed_in_train: bool = False
     test_mixed_in_val: bool = False
+    casts_mask: bool = False
+    """The user's code makes `is_val` boolean, so that SPT's selection by it works."""
     needs_raw_files: bool = True
     """SPT stops, or downloads, when a raw file is missing, even if its cloud exists."""
 

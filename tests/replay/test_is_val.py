@@ -84,7 +84,7 @@ def shared_config(chain, batch_size=1, **datamodule):
 @each_generation
 def test_spt_as_released_fails_the_gate_and_is_told_how_to_select(generation):
     root = shared_tree(generation, "rooms")
-    audit = api.gate(root, config=shared_config(stock_chain(r=30)), epochs=5, effort=0.01, remedies=False)
+    audit = api.gate(root, config=shared_config(stock_chain(r=30)), epochs=5, effort=0.01)
     assert audit.verdict == "FAIL"
     assert (audit.replay.train.outcomes["broken"], audit.replay.evaluation["val"].outcomes["broken"]) == (5, 1)
     assert "dtype=torch.bool was expected" in audit.replay.causes[0].failure.exception
@@ -199,3 +199,10 @@ def test_fix_prunes_what_the_selection_isolates_and_leaves_validation_whole():
     (validated,) = Path("out/s3dis/processed/val").glob(f"{'0' * 32}/*.h5")
     assert validated.read_bytes() == original.read_bytes()
     assert api.replay("out/s3dis", config=config, epochs=500, **CAST).replay.failures == 0
+
+
+def test_a_remedy_names_the_step_of_the_config_and_not_the_one_before_it():
+    config = write_config(stock_chain(r=30, k=1), trainer={"max_epochs": 200})
+    remedies = api.risk(masked(2, "island"), config=config, effort=0.01, **CAST).risk.remedies
+    changes = {remedy.name: remedy.change for remedy in remedies}
+    assert changes["more-crops"].startswith("datamodule.on_device_train_transform.1.params.k=")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -37,6 +38,21 @@ def try_loader(datamodule: Any) -> dict[str, Any]:
     return {**found, "batches_per_epoch": len(loader), "depends_on_batch_size": varies}
 
 
+def casts_mask(dataset: Any) -> bool:
+    """Whether SPT's selection by `is_val` works on a cloud that this dataset loads. As released, it raises."""
+    import torch
+
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        cloud, file, kind = _hierarchy(), f"{folder}/cloud.h5", type(dataset)
+        cloud[0].is_val = torch.arange(16) < 8
+        cloud.save(file)
+        with mock.patch.multiple(kind, processed_paths=[file], point_load_keys=None, segment_load_keys=None):
+            steps = dataset.on_device_transform.transforms
+            next(step for step in steps if getattr(step, "key", None) == "is_val")(dataset[0])
+        return True
+    return False
+
+
 def needs_raw_files(dataset: Any) -> bool:
     """Whether a missing raw file makes the class download or stop. That must not be tried, so its code is read."""
     code = getattr(getattr(dataset, "download_dataset", None), "__code__", None)
@@ -63,21 +79,24 @@ def _batching(loader: Any, size: int) -> dict[str, Any]:
     return {"batching": order if each_once else "custom", "drop_last": bool(batches.drop_last)}
 
 
+def _hierarchy() -> Any:
+    """Four levels, in which each node has two children."""
+    import torch
+
+    spt = importlib.import_module("src.data")
+    levels = [spt.Data(pos=torch.rand(count, 3)) for count in (16, 8, 4, 2)]
+    for level, above in zip(levels, levels[1:]):
+        nodes = torch.arange(len(level.pos))
+        level.super_index = nodes // 2
+        above.sub = spt.Cluster(nodes // 2, nodes, dense=True)
+    return spt.NAG(levels)
+
+
 def _keeps_links() -> bool:
     """Make the selections that leave another level whole, and see whether every link is still there."""
     import torch
 
-    spt = importlib.import_module("src.data")
-
-    def hierarchy() -> Any:
-        levels = [spt.Data(pos=torch.rand(count, 3)) for count in (16, 8, 4, 2)]
-        for level, above in zip(levels, levels[1:]):
-            nodes = torch.arange(len(level.pos))
-            level.super_index = nodes // 2
-            above.sub = spt.Cluster(nodes // 2, nodes, dense=True)
-        return spt.NAG(levels)
-
-    selected = [hierarchy().select(1, torch.arange(1, 8)), hierarchy().select(3, torch.tensor([1, 0]))]
+    selected = [_hierarchy().select(1, torch.arange(1, 8)), _hierarchy().select(3, torch.tensor([1, 0]))]
     links = [(nag[at].super_index, nag[at + 1].sub) for nag in selected for at in range(3)]
     return all(link is not None for pair in links for link in pair)
 

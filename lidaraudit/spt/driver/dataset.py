@@ -76,6 +76,7 @@ class DatasetService:
                 **behaviour.try_checkout(),
                 **loader,
                 **{name: bool(getattr(first, name, False)) for name in ("val_mixed_in_train", "test_mixed_in_val")},
+                "casts_mask": any(map(behaviour.casts_mask, self._datasets.values())),
                 "needs_raw_files": behaviour.needs_raw_files(first),
             },
             "refusals": list(dict.fromkeys(self._refusals)),
