@@ -1,20 +1,22 @@
 """Brings a lock into a job: finds it, tells whether it is out of date, and applies what it says."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from attrs import evolve
 
+from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Unknown
 from lidaraudit.results.lock import Lock
 from lidaraudit.settings.options import Settings
 from lidaraudit.spt.config.training import Tiling, TrainingConfig
 from lidaraudit.spt.dataset.layout import absolute
 from lidaraudit.spt.lock.file import LOCK_FILE, located, read_lock
-from lidaraudit.spt.transforms.splits import NAGSelectByKey
+from lidaraudit.spt.transforms.splits import SELECTION
 from lidaraudit.wording import joined
 
 _CHANGES_SHOWN = 3
@@ -80,6 +82,21 @@ def changes_since(placed: PlacedLock, tree: dict[str, Any], settings: Settings, 
     )
 
 
+def overrides_that_count(lock: Lock, settings: Settings, given: Sequence[str]) -> Iterator[str]:
+    """Those of the given overrides without which the lock would be another."""
+    from lidaraudit.spt.config.compose import compose
+    from lidaraudit.spt.lock.changes import counted_settings
+
+    assert settings.config
+    with_all = counted_settings(lock, compose(settings.config, settings.overrides))
+    for override in given:
+        with suppress(AuditError):  # The others cannot do without it.
+            others = [each for each in settings.overrides if each != override]
+            if counted_settings(lock, compose(settings.config, others)) == with_all:
+                continue
+        yield override
+
+
 def unverified(lock: Lock, config: TrainingConfig) -> Iterator[str]:
     """Notes on what a run with this lock leaves out."""
     from lidaraudit.spt.lock.changes import ABSENT
@@ -114,7 +131,7 @@ def locked_settings(settings: Settings, chosen: Mapping[str, Any], lock: Lock) -
         "batching": settings.batching if behaviour.batching == "custom" else behaviour.batching,
     }
     if behaviour.casts_mask:
-        settings = evolve(settings, harmless=(*settings.harmless, NAGSelectByKey.__name__))
+        settings = evolve(settings, harmless=(*settings.harmless, SELECTION))
     return evolve(settings, **{name: value for name, value in found.items() if name not in chosen})
 
 

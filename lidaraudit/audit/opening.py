@@ -96,6 +96,8 @@ def _staleness(job: Job, stored: PlacedLock, tree: dict[str, Any]) -> Unknown | 
     if not (reason := locks.changes_since(stored, tree, job.settings, place.root if place else None)):
         return None
     options = {name: job.given[name] for name in options_of("init") if name in job.given}
+    if "overrides" in options:  # `init` stores them, so one such as a short max_epochs must not come along.
+        options["overrides"] = tuple(locks.overrides_that_count(stored.lock, job.settings, options["overrides"]))
     if place and absolute(place.root) != absolute(stored.data_folder):
         options["overrides"] = (*options.get("overrides", ()), f"datamodule.data_dir='{absolute(place.root).parent}'")
     file = () if job.settings_file == own_settings() else ("--settings", str(job.settings_file))

@@ -120,9 +120,10 @@ def test_a_dropped_last_batch_is_found_by_trying(init, run):
 )
 def test_only_an_override_that_could_change_the_lock_needs_a_refresh(run, override, is_stale):
     run("init", "--spt", CHECKOUT)
-    scan = run("scan", "--set", override)
+    scan = run("scan", "--set", override, "--set", "trainer.max_epochs=2")
     assert scan.json["result"] == ("INCOMPLETE" if is_stale else "PASS")
     if is_stale:
+        assert pasted(scan)[-2:] == ["--set", override]  # init would store the short run too
         run(*pasted(scan))
         assert "out of date" not in run("scan", "--set", override).out
 

@@ -57,11 +57,15 @@ def split_settings(
     return {key: values[key] for key in sorted(counted)}, tuple(sorted(values.keys() - counted))
 
 
+def counted_settings(lock: Lock, config: dict[str, Any]) -> dict[str, str]:
+    """The keys that could change this lock. A new key counts, since the lock cannot know whether the class reads it."""
+    values = _settings(config, skipped=lock.other_settings)
+    return {key: value for key, value in values.items() if key in lock.settings or not _READ_AFRESH.fullmatch(key)}
+
+
 def changed_settings(lock: Lock, config: dict[str, Any]) -> list[str]:
-    """Keys that differ from the lock's. A new key counts, since the lock cannot know whether the class reads it."""
-    now = _settings(config, skipped=lock.other_settings)
-    keys = lock.settings.keys() | {key for key in now if not _READ_AFRESH.fullmatch(key)}
-    return sorted(key for key in keys if now.get(key) != lock.settings.get(key))
+    now = counted_settings(lock, config)
+    return sorted(key for key in lock.settings.keys() | now.keys() if now.get(key) != lock.settings.get(key))
 
 
 def changed_files(checksums: Mapping[str, str], home: Path) -> list[Path]:
