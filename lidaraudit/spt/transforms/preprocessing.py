@@ -1,4 +1,4 @@
-"""The transforms of `pre_transform`. They are not run: each class has its parameters, its hash and what checks ask."""
+"""The transforms of `pre_transform`. Each class has its parameters and its hash. `spt/preprocess` runs them."""
 
 from __future__ import annotations
 
@@ -130,12 +130,18 @@ class GroundElevation(Transform):
             require(self["model"] in ("ransac", "knn", "mlp"))
         return {}
 
+    @property
+    def fits(self) -> bool:
+        """SPT 3 skips the step unless `scale` is above 0."""
+        return self.generation != 3 or positive(self["scale"]) is not None
+
     def ransac_filter(self, written: Mapping[str, Any]) -> GroundFilter | None:
         """None when it fits no RANSAC plane. `written` are the parameters that the config names."""
         params = {**self.params, **written}
-        skipped = self.generation == 3 and not positive(params.get("scale"))  # SPT 2 fits whatever the scale
-        if not params or skipped or params.get("model", "ransac") != "ransac":
-            return None
+        return self.candidates(written) if params and self.fits and params.get("model", "ransac") == "ransac" else None
+
+    def candidates(self, written: Mapping[str, Any]) -> GroundFilter:
+        params = {**self.params, **written}
         old_name = "threshold" in params and "z_threshold" not in written  # as it is called up to 2.0
         threshold = params.get("threshold" if old_name else "z_threshold")
         if not isinstance(threshold, int | float) or math.isnan(threshold):
