@@ -11,7 +11,7 @@ from lidaraudit.spt.preprocess.recipe import VoxelSettings
 from lidaraudit.spt.preprocess.voxels import nearest
 
 _EDGES_AT_ONCE = 1 << 18
-_REDUCTIONS = {"min": np.minimum, "max": np.maximum}
+_REDUCTIONS: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ STEP = "CutPursuitPartition"
 THREADS = 2
 """Cut-pursuit shares a large component among its threads, so its result depends on their number."""
 MAX_SPLIT = 250_000
-"""The most nodes in one graph cut, which takes 500 bytes for each. SPT's cuts are as small on a machine of many cores."""
+"""The most nodes in one graph cut, to bound its memory. SPT's cuts are as small on a machine of many cores."""
 
 
 @dataclass(frozen=True)

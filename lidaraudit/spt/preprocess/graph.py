@@ -39,7 +39,13 @@ class Boxes:
 
 
 def horizontal_edges(
-    voxels: np.ndarray, owner: np.ndarray, pos: np.ndarray, boxes: Boxes, level: int, graph: GraphSettings, squared: bool
+    voxels: np.ndarray,
+    owner: np.ndarray,
+    pos: np.ndarray,
+    boxes: Boxes,
+    level: int,
+    graph: GraphSettings,
+    squared: bool,
 ) -> np.ndarray:
     """A level's edges, as (n, 2). `owner` has the superpoint of each of `voxels`, and `pos` their centroids."""
     if len(pos) < 2:

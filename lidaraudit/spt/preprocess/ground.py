@@ -68,7 +68,7 @@ def _ransac(xy: np.ndarray, z: np.ndarray, ground: GroundSettings) -> Plane:
         if len(inliers) == most and score < best_score:
             continue
         best, most, best_score = inliers, len(inliers), score
-        miss = max(1 - (most / count) ** _SAMPLE, np.finfo(float).eps)
+        miss = max(1 - (most / count) ** _SAMPLE, math.ulp(1.0))
         if miss < 1:
             trials = min(trials, math.ceil(math.log(1 - _CONFIDENCE) / math.log(miss)))
     if best is None:

@@ -89,7 +89,7 @@ class Preprocessor:
     def __init__(
         self, points: RawPoints, memory: int | None = None, on_step: Callable[[str], object] = lambda step: None
     ) -> None:
-        self._points, self._memory, self._on_step = points, memory, on_step
+        self._points, self._memory, self.on_step = points, memory, on_step
         self._settings: VoxelSettings | None = None
         self._voxels: Nodes | None = None
         self._voxel_of_point = np.zeros(0, np.int32)
@@ -100,11 +100,11 @@ class Preprocessor:
         made = Hierarchy(recipe, self._points.origin * self._points.scale)
         try:
             voxels = self._voxels_for(made)
-            self._on_step(cut_pursuit.STEP)
+            self.on_step(cut_pursuit.STEP)
             for _ in recipe.cuts:
                 if made.nodes[-1] > 1:
                     made.levels.append(self._next_level(voxels, made))
-            self._on_step(graph.STEP)
+            self.on_step(graph.STEP)
             if not made.levels:
                 raise PreprocessingError(cut_pursuit.STEP, "IndexError: the cloud has no level 1", "one-node", 0, 1)
             for number, (level, settings) in enumerate(zip(made.levels, recipe.graphs, strict=False), 1):
@@ -124,7 +124,7 @@ class Preprocessor:
         return self._voxels
 
     def _sample(self, size: float) -> np.ndarray:
-        self._on_step("GridSampling3D")
+        self.on_step("GridSampling3D")
         if not len(self._points):
             raise PreprocessingError("GridSampling3D", _EMPTY, "no-points", 0, 0)
         self._voxel_of_point, count = voxel_index(self._points.pos, size)
@@ -134,17 +134,17 @@ class Preprocessor:
         return means(self._points.pos, self._voxel_of_point, count)
 
     def _describe(self, pos: np.ndarray, settings: VoxelSettings) -> Nodes:
-        self._on_step("PointFeatures")
+        self.on_step("PointFeatures")
         near = search_neighbours(pos, settings)
         known = near.features
         if settings.ground:
-            self._on_step("GroundElevation")
+            self.on_step("GroundElevation")
             known["elevation"] = elevation(pos, known.get("verticality"), settings.ground)
         columns = [known[key] if key in known else self._feature(key, pos) for key in settings.features]
         features = np.concatenate([pos[:, :0], *columns], axis=1)
         del columns
         known.clear()
-        self._on_step("AdjacencyGraph")
+        self.on_step("AdjacencyGraph")
         edges = voxel_graph(pos, near, settings)
         del near
         return Nodes(pos, features, np.ones(len(pos), np.float32), forward_star(edges, len(pos), 0))
