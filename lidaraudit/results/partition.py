@@ -91,6 +91,10 @@ class SubtilePartition:
     """From level 1."""
     oracle: tuple[Oracle, ...] = ()
     """From level 1. Empty without labels."""
+    candidates: tuple[int, ...] = ()
+    """From level 1: the pairs that were tested for an edge. With only a few, SPT may have none on another machine."""
+    needs_threads: bool = False
+    """SPT's partition collapses if cut-pursuit has a single thread, as under OMP_NUM_THREADS=1."""
     seconds: float = 0.0
     """The processor time that it took when it was made."""
     remedies: tuple[PartitionRemedy, ...] | None = None

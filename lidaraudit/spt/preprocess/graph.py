@@ -46,8 +46,11 @@ def horizontal_edges(
     level: int,
     graph: GraphSettings,
     squared: bool,
-) -> np.ndarray:
-    """A level's edges, as (n, 2). `owner` has the superpoint of each of `voxels`, and `pos` their centroids."""
+) -> tuple[np.ndarray, int]:
+    """A level's edges, as (n, 2), and how many pairs were candidates for one.
+
+    `owner` has the superpoint of each of `voxels`, and `pos` the superpoints' centroids.
+    """
     if len(pos) < 2:
         raises = f"Input NAG only has 1 node at level={level}. Cannot compute radius-based horizontal graph."
         raise PreprocessingError(STEP, f"ValueError: {raises}", "one-node", level, len(pos))
@@ -56,15 +59,16 @@ def horizontal_edges(
     if not len(pairs):
         raises = "RuntimeError: torch.cat(): expected a non-empty list of Tensors"
         raise PreprocessingError(STEP, raises, "no-candidates", level, len(pos))
-    pairs = pairs[_within_gap(voxels, owner, boxes, pairs, graph)]
-    return _each_once(connect_isolated(pos, _unweighted(pairs), graph.k_min).ends)
+    kept = pairs[_within_gap(voxels, owner, boxes, pairs, graph)]
+    return _each_once(connect_isolated(pos, _unweighted(kept), graph.k_min).ends), len(pairs)
 
 
-def least_gap(boxes: Boxes, k_max: int, squared: bool) -> float:
-    """The gap above which a level of two or more superpoints has a candidate for an edge."""
-    _, distances, radii = _near_pairs(boxes, k_max, np.inf, squared)
+def least_gap(boxes: Boxes, k_max: int, squared: bool, candidates: int) -> float:
+    """The gap above which a level of two or more superpoints has that many candidates for an edge, or all it can."""
+    pairs, distances, radii = _near_pairs(boxes, k_max, np.inf, squared)
     to_find = (np.sqrt(distances) if squared else distances) - boxes.diameters.max()
-    return float(np.maximum(to_find, (distances - radii) / _ROOT_3).min())
+    gaps = np.maximum(to_find, (distances - radii) / _ROOT_3)
+    return float(np.sort(trimmed(WeightedEdges(pairs, gaps), "min").weights)[:candidates].max())
 
 
 def _near_pairs(boxes: Boxes, k_max: int, gap: float, squared: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

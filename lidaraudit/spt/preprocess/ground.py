@@ -11,6 +11,7 @@ from lidaraudit.spt.preprocess.recipe import GroundSettings
 from lidaraudit.spt.preprocess.voxels import nearest
 
 _STEP = "GroundElevation"
+_NO_SAMPLE = "Found array with 0 sample(s) (shape=(0, 2)) while a minimum of 1 is required by RANSACRegressor."
 # SPT leaves these at the defaults of scikit-learn's RANSACRegressor.
 _SAMPLE, _TRIALS, _CONFIDENCE = 3, 100, 0.99
 _PERMUTE_BELOW = 300  # candidates, under which it draws a sample by shuffling them all
@@ -51,8 +52,7 @@ def _ransac(xy: np.ndarray, z: np.ndarray, ground: GroundSettings) -> Plane:
     count = len(z)
     if count < _SAMPLE:
         raises = f"`min_samples` may not be larger than number of samples: n_samples = {count}."
-        raises = raises if count else "Found array with 0 sample(s) (shape=(0, 2)) while a minimum of 1 is required."
-        raise PreprocessingError(_STEP, f"ValueError: {raises}", "few-ground-points", 0, count)
+        raise PreprocessingError(_STEP, f"ValueError: {raises if count else _NO_SAMPLE}", "few-ground-points", 0, count)
     random = np.random.RandomState(ground.random_state)
     best, most, best_score = None, 1, -math.inf
     trial, trials = 0, float(_TRIALS)

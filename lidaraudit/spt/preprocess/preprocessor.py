@@ -45,9 +45,14 @@ class Hierarchy:
     voxels: np.ndarray | None = None
     """Their positions."""
     levels: list[Superpoints] = field(default_factory=list)
-    """From level 1, like `graphs`."""
+    """From level 1, like the next two."""
     graphs: list[np.ndarray] = field(default_factory=list)
+    candidates: list[int] = field(default_factory=list)
     failure: PreprocessingFailure | None = None
+
+    @property
+    def needs_threads(self) -> bool:
+        return any(level.nodes.needs_threads for level in self.levels)
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -109,7 +114,9 @@ class Preprocessor:
                 raise PreprocessingError(cut_pursuit.STEP, "IndexError: the cloud has no level 1", "one-node", 0, 1)
             for number, (level, settings) in enumerate(zip(made.levels, recipe.graphs, strict=False), 1):
                 shape = (voxels.pos, level.owner, level.nodes.pos, level.boxes)
-                made.graphs.append(horizontal_edges(*shape, number, settings, recipe.squared_distances))
+                edges, candidates = horizontal_edges(*shape, number, settings, recipe.squared_distances)
+                made.graphs.append(edges)
+                made.candidates.append(candidates)
         except PreprocessingError as error:
             made.failure = error.failure
         return made

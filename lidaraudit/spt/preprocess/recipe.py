@@ -75,6 +75,8 @@ class CutSettings:
     iterations: int
     k_adjacency: int
     parallel: bool
+    threads: int = 1
+    """How many of SPT's threads to imitate. Each number gives another partition of the same quality."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Recipe:
         return hashlib.sha256(repr(self).encode()).hexdigest()
 
     def setting(self, key: str) -> tuple[Any, ...]:
-        """The value at each level of a key such as "pcp_cutoff" or "graph_gap"."""
+        """The value at each level of a key such as "pcp_cutoff" or "graph_gap". "pcp_threads" is not SPT's."""
         group, name = _PER_LEVEL[key]
         return tuple(getattr(level, name) for level in getattr(self, group))
 
@@ -133,7 +135,7 @@ class Recipe:
 
 
 _PER_LEVEL = {
-    **{f"pcp_{name}": ("cuts", name) for name in ("regularization", "spatial_weight", "cutoff")},
+    **{f"pcp_{name}": ("cuts", name) for name in ("regularization", "spatial_weight", "cutoff", "threads")},
     **{f"graph_{name}": ("graphs", name) for name in ("gap", "k_min", "k_max")},
 }
 _GROUND = {"ground_threshold": "threshold", "ground_xy_grid": "grid"}

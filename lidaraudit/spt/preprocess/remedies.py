@@ -12,6 +12,8 @@ from lidaraudit.spt.preprocess.recipe import Recipe
 Changes = dict[str, Any]
 """Arguments of `Recipe.with_settings`."""
 
+SAFE_CANDIDATES = 5
+"""A level with this many candidates for an edge seldom has none when SPT runs with another number of threads."""
 _DIVISORS = (2, 4, 10, 30)  # of a setting, mildest first
 _GROUND_FACTORS = (2, 4, 10, 100)
 _GAP_MARGIN = 1.001  # above the rounding errors of float32
@@ -40,20 +42,19 @@ def find_remedies(
     return tuple(remedy for remedy in found if remedy)
 
 
-def with_least_gaps(preprocessor: Preprocessor, recipe: Recipe) -> Hierarchy:
-    """Run the recipe, raising the gap of each level that has no candidate for an edge to the least that gives one.
+def with_least_gaps(preprocessor: Preprocessor, recipe: Recipe, candidates: int = SAFE_CANDIDATES) -> Hierarchy:
+    """Run the recipe. If a level has no candidate for an edge, run it again with gaps that are high enough.
 
-    The result has the recipe that was run last.
+    Each level's gap is raised to the least that gives it `candidates`. The result has the recipe that was run last.
     """
     made = preprocessor.run(recipe)
-    for _ in recipe.graphs:
-        if not made.failure or made.failure.cause != "no-candidates":
-            break
-        at, gaps = len(made.graphs), list(made.recipe.setting("graph_gap"))
-        least = least_gap(made.levels[at].boxes, recipe.graphs[at].k_max, recipe.squared_distances)
-        gaps[at] = _rounded_up(max(least, gaps[at], 1e-6) * _GAP_MARGIN)
-        made = preprocessor.run(made.recipe.with_settings(graph_gap=gaps))
-    return made
+    if not made.failure or made.failure.cause != "no-candidates" or made.nodes[-1] < 2:
+        return made
+    gaps = []
+    for level, graph in zip(made.levels, recipe.graphs, strict=True):
+        least = max(least_gap(level.boxes, graph.k_max, recipe.squared_distances, candidates), 1e-6) * _GAP_MARGIN
+        gaps.append(graph.gap if least <= graph.gap else _rounded_up(least))
+    return preprocessor.run(recipe.with_settings(graph_gap=gaps))
 
 
 def _first(

@@ -80,6 +80,7 @@ def _partition(
         with logging_crashes(log) as preprocessor.on_step:
             made = preprocessor.run(order.recipe)
         result = replace(blank, failure=made.failure, nodes=made.nodes, edges=made.edges, oracle=made.oracle)
+        result = replace(result, candidates=tuple(made.candidates), needs_threads=made.needs_threads)
         if order.clouds and not made.failure:
             del preprocessor  # frees the voxels' graph
             file = order.cache.cloud_path(content, blank.part)
