@@ -17,6 +17,7 @@ PreprocessingCause = Literal[
     "few-neighbours",
     "segmentation-fault",
     "one-node",
+    "single-thread",
     "no-candidates",
 ]
 """docs/partition.md explains each."""
@@ -68,7 +69,10 @@ class PartitionRemedy:
     """A change with which a failed sub-tile was preprocessed to the end."""
 
     settings: tuple[tuple[str, Any], ...]
-    """Keys of SPT's stock datamodule with their values. ("squared_distances", False) is the square-root patch."""
+    """Keys of SPT's stock datamodule with their values, and two names that are not keys.
+
+    "squared_distances" is the square-root patch, and "pcp_threads" means that cut-pursuit needs two or more threads.
+    """
     nodes: tuple[int, ...]
     edges: tuple[int, ...]
 
@@ -86,21 +90,24 @@ class SubtilePartition:
     """Where its points lie, in the tile's own coordinates. None when it has none."""
     failure: PreprocessingFailure | None = None
     nodes: tuple[int, ...] = ()
-    """From level 0. After a failure, this and the next two hold the levels that were reached."""
+    """From level 0. After a failure, this and the next three hold the levels that were reached."""
     edges: tuple[int, ...] = ()
     """From level 1."""
     oracle: tuple[Oracle, ...] = ()
     """From level 1. Empty without labels."""
     candidates: tuple[int, ...] = ()
     """From level 1: the pairs that were tested for an edge. With only a few, SPT may have none on another machine."""
-    needs_threads: bool = False
-    """SPT's partition collapses if cut-pursuit has a single thread, as under OMP_NUM_THREADS=1."""
     seconds: float = 0.0
     """The processor time that it took when it was made."""
     remedies: tuple[PartitionRemedy, ...] | None = None
     """None when none was searched for."""
     cloud: Path | None = None
     """The HDF5 file of its hierarchy, when that was asked for."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it has a hierarchy. With the cause "single-thread", it has the one that two threads make."""
+        return self.failure is None or self.failure.cause == "single-thread"
 
     @property
     def ratios(self) -> tuple[float, ...]:

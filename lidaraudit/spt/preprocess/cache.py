@@ -63,9 +63,10 @@ class PartitionCache:
             values = json.loads(text)
             found = _result(values["result"], part)
             _touch(entry.parent)
-            if not found.failure:
-                return found if not cloud else replace(found, cloud=file) if _size(file) == values["bytes"] else None
-            return replace(found, remedies=None) if not remedies else None if found.remedies is None else found
+            cloud, remedies = cloud and found.is_complete, remedies and found.failure is not None
+            if (cloud and _size(file) != values["bytes"]) or (remedies and found.remedies is None):
+                return None
+            return replace(found, cloud=file if cloud else None, remedies=found.remedies if remedies else None)
         return None
 
     def save(self, content: str, result: SubtilePartition) -> None:

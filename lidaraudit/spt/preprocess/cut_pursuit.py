@@ -10,18 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 from grid_graph import edge_list_to_forward_star
 from pycut_pursuit.cp_d0_dist import cp_d0_dist
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
 
 from lidaraudit.results.partition import PreprocessingFailure
 from lidaraudit.spt.preprocess.adjacency import WeightedEdges, connect_isolated, trimmed
 from lidaraudit.spt.preprocess.failure import SEGMENTATION_FAULT, PreprocessingError
 from lidaraudit.spt.preprocess.recipe import CutSettings
+from lidaraudit.spt.preprocess.voxels import centroid
 
 STEP = "CutPursuitPartition"
 MAX_SPLIT = 250_000
 """The most nodes in one graph cut, to bound its memory. SPT's cuts are as small on a machine of many cores."""
-_NODES_PER_THREAD = 40  # below this, cut-pursuit starts no further thread
+_NODES_PER_THREAD = 43  # cut-pursuit starts a thread for about this many
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,6 @@ class Nodes:
     """A graph that cut-pursuit cannot take is harmless at the top level, so the failure waits here."""
     members: np.ndarray | None = None
     """For each node of the level below, its parent in this one."""
-    needs_threads: bool = False
-    """With a single thread, the level would be one node."""
 
 
 def forward_star(edges: WeightedEdges, count: int, level: int) -> ForwardStar | PreprocessingFailure:
@@ -68,48 +65,32 @@ def next_level(below: Nodes, level: int, cut: CutSettings, edge_reduce: str) -> 
     graph = below.graph
     if isinstance(graph, PreprocessingFailure):
         raise PreprocessingError(**vars(graph))
-    centre = below.pos.mean(axis=0, dtype=np.float64).astype(np.float32)
+    centre = centroid(below.pos)
     values = np.concatenate([below.pos - centre, below.features], axis=1)
     importance = np.ones(values.shape[1], np.float32)
     importance[:3] = cut.spatial_weight
-
-    def solve(threads: int) -> tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...]]:
-        threads = max(min(threads, len(values) // _NODES_PER_THREAD), 1)
-        return cp_d0_dist(
-            len(importance),
-            values.T,
-            graph.starts,
-            graph.targets,
-            edge_weights=graph.weights * np.float32(cut.regularization),
-            vert_weights=below.sizes,
-            coor_weights=importance,
-            min_comp_weight=cut.cutoff,
-            cp_dif_tol=1e-2,
-            cp_it_max=cut.iterations,
-            split_damp_ratio=0.7,
-            verbose=False,
-            max_num_threads=1,
-            max_split_size=min(math.ceil(len(values) / threads), MAX_SPLIT),
-            compute_Graph=True,
-        )
-
-    members, means, (starts, targets, weights) = solve(cut.threads)
-    # It stops when its first split cuts no edge, as one that only sets far groups apart. Two threads get past that.
-    stalled = means.shape[1] == 1 and cut.parallel and cut.threads == 1 and _is_disconnected(graph)
-    if stalled:
-        members, means, (starts, targets, weights) = solve(2)
+    threads = max(min(cut.threads, len(values) // _NODES_PER_THREAD), 1)
+    members, means, (starts, targets, weights) = cp_d0_dist(
+        len(importance),
+        values.T,
+        graph.starts,
+        graph.targets,
+        edge_weights=graph.weights * np.float32(cut.regularization),
+        vert_weights=below.sizes,
+        coor_weights=importance,
+        min_comp_weight=cut.cutoff,
+        cp_dif_tol=1e-2,
+        cp_it_max=cut.iterations,
+        split_damp_ratio=0.7,
+        verbose=False,
+        max_num_threads=1,
+        max_split_size=min(math.ceil(len(values) / threads), MAX_SPLIT),
+        compute_Graph=True,
+    )
     pos, count = np.ascontiguousarray(means[:3].T) + centre, means.shape[1]
     ends = np.stack([np.repeat(np.arange(count), np.diff(starts.astype(np.int64))), targets], axis=1).astype(np.int32)
     edges = trimmed(WeightedEdges(ends, weights / np.float32(cut.regularization)), edge_reduce)
     if count > 1:
         edges = connect_isolated(pos, edges, cut.k_adjacency)
     sizes = np.bincount(members, below.sizes, count).astype(np.float32)
-    return Nodes(
-        pos, means[3:].T, sizes, forward_star(edges, count, level), members.astype(np.int32), stalled and count > 1
-    )
-
-
-def _is_disconnected(graph: ForwardStar) -> bool:
-    count = len(graph.starts) - 1
-    links = csr_array((np.ones(len(graph.targets), bool), graph.targets, graph.starts), shape=(count, count))
-    return connected_components(links, directed=False, return_labels=False) > 1
+    return Nodes(pos, means[3:].T, sizes, forward_star(edges, count, level), members.astype(np.int32))

@@ -40,6 +40,7 @@ _AFTER = {
     "SegmentFeatures": (_PARTITION,),
     _GRAPH: (_PARTITION,),
 }
+_LEARNED = ("PretrainedCNN", "GreedyContourPriorPartition")
 _WITHOUT_EFFECT = ("DataTo", "NAGTo", "SaveNodeIndex", "NAGSaveNodeIndex")
 _SKELETON_KEYS = {"pos", "super_index", "sub", "edge_index", "y", "node_size"}
 _FROM_READER = ("rgb", "intensity")
@@ -74,6 +75,8 @@ def recipe_for(
         max_intensity=config.max_intensity or STOCK_MAX_INTENSITY,
     )
     try:
+        learned = config.partition_stage or any(step.name in _LEARNED for step in config.pre_transform)
+        _require(not learned, "it is EZ-SP's, whose partition is learned")
         steps, features = _modelled_steps(config.pre_transform, generation, harmless)
         cuts = _cuts(steps[_PARTITION])
         voxels = _voxels(steps, features, config.pre_transform, reader)
@@ -129,7 +132,7 @@ def _added_features(step: Transform, made: set[str]) -> list[str]:
     keys = step.names("keys")
     _require(step["to"] == "x", f"AddKeysTo writes to {step['to']}, not to x")
     for key in keys:
-        _require(key in made, f"the partition reads {key}, which no step makes, so it is the reader's own")
+        _require(key in made, f"the partition reads {key}, which the dataset's reader may give")
         _require(step["strict"] or key not in (*_FROM_READER, *COLOURS), f"AddKeysTo is not strict about {key}")
     if step.flag("delete_after"):
         made -= set(keys)

@@ -1,7 +1,7 @@
 """Runs recipes on one set of points, and reuses every stage that a change of recipe leaves as it was."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -51,8 +51,9 @@ class Hierarchy:
     failure: PreprocessingFailure | None = None
 
     @property
-    def needs_threads(self) -> bool:
-        return any(level.nodes.needs_threads for level in self.levels)
+    def is_complete(self) -> bool:
+        """Whether it has every level with its edges: there was no failure, or one whose cause is "single-thread"."""
+        return len(self.graphs) == len(self.recipe.graphs)
 
     @property
     def nodes(self) -> tuple[int, ...]:
@@ -67,8 +68,8 @@ class Hierarchy:
         return tuple(oracle_of(level.histograms) for level in self.levels if level.histograms is not None)
 
     def cloud(self) -> Cloud:
-        """The keys that a skeleton is made from. Only for a run that did not fail."""
-        assert self.voxels is not None and self.failure is None
+        """The keys that a skeleton is made from. Only when it is complete."""
+        assert self.voxels is not None and self.is_complete
         levels: dict[int, Level] = {0: {"pos": self.voxels, "pos_offset": self.offset}}
         for number, (level, edges) in enumerate(zip(self.levels, self.graphs, strict=True), 1):
             members = levels[number - 1]["super_index"] = np.asarray(level.nodes.members)
@@ -102,6 +103,17 @@ class Preprocessor:
 
     def run(self, recipe: Recipe) -> Hierarchy:
         """The recipe must read the same labels, colour and intensity as the one that the points were read with."""
+        made = self._run(recipe)
+        # Cut-pursuit stops when its first split cuts no edge, as when it only sets far groups apart. The division
+        # among threads gets past that, so many users never see this failure, and their clouds are worth having.
+        collapsed = made.failure if made.failure and made.failure.cause == "one-node" else None
+        if collapsed and all(cut.parallel and cut.threads == 1 for cut in recipe.cuts):
+            divided = self._run(recipe.with_settings(pcp_threads=[2] * len(recipe.cuts)))
+            if not divided.failure:
+                return replace(divided, recipe=recipe, failure=replace(collapsed, cause="single-thread"))
+        return made
+
+    def _run(self, recipe: Recipe) -> Hierarchy:
         made = Hierarchy(recipe, self._points.origin * self._points.scale)
         try:
             voxels = self._voxels_for(made)

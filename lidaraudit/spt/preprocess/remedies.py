@@ -29,6 +29,8 @@ def find_remedies(
         found = [_first(preprocessor, recipe, _more_ground(recipe), widen=True)]
     else:
         found = []
+        if failure.cause == "single-thread":
+            found.append(_first(preprocessor, recipe, [{"pcp_threads": (2,) * len(recipe.cuts)}]))
         if failure.cause == "no-candidates":
             found.append(_first(preprocessor, recipe, [{}], widen=True))
             if recipe.squared_distances:

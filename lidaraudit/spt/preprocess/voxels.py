@@ -39,6 +39,20 @@ def means(values: np.ndarray, index: np.ndarray, count: int) -> np.ndarray:
     return np.ascontiguousarray(sums.T)
 
 
+def centroid(pos: np.ndarray) -> np.ndarray:
+    """The mean row, rounded as torch rounds it: in four interleaved sums, each taken in blocks of blocks."""
+    whole = len(pos) // 4 * 4
+    rows = pos[:whole].reshape(-1, 4, 3)
+    block = 1 << max(4, (len(rows) - 1).bit_length() // 4)
+    sums = np.zeros((4, 3), np.float32)
+    for _ in range(3):
+        full = len(rows) // block * block
+        sums += rows[full:].sum(axis=0)
+        rows = rows[:full].reshape(-1, block, 4, 3).sum(axis=1)
+    sums += rows.sum(axis=0)
+    return np.concatenate([sums[:1], pos[whole:], sums[1:]]).sum(axis=0) / np.float32(len(pos))
+
+
 def nearest(tree: cKDTree, queries: np.ndarray, k: int, radius: float) -> tuple[np.ndarray, np.ndarray]:
     """As FRNN: the `k` nearest within `radius` and their *squared* distances, both -1 where there are too few."""
     distances, found = (each.reshape(-1, k) for each in tree.query(queries, k, distance_upper_bound=radius))

@@ -80,14 +80,13 @@ def _partition(
         with logging_crashes(log) as preprocessor.on_step:
             made = preprocessor.run(order.recipe)
         result = replace(blank, failure=made.failure, nodes=made.nodes, edges=made.edges, oracle=made.oracle)
-        result = replace(result, candidates=tuple(made.candidates), needs_threads=made.needs_threads)
-        if order.clouds and not made.failure:
-            del preprocessor  # frees the voxels' graph
+        result = replace(result, candidates=tuple(made.candidates))
+        if order.clouds and made.is_complete:
             file = order.cache.cloud_path(content, blank.part)
             with draft_beside(file) as draft:
                 write_cloud(made.cloud(), draft)
                 draft.replace(file)
-            return replace(result, cloud=file, seconds=time.process_time() - start)
+            result = replace(result, cloud=file)
     result = replace(result, seconds=time.process_time() - start)
     if not (result.failure and order.remedies):
         return result
