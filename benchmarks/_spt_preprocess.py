@@ -16,7 +16,7 @@ def main(checkout: str, config: str, *paths: str) -> None:
 
     datamodule = OmegaConf.load(config).datamodule
     steps = instantiate_transforms(datamodule.pre_transform)
-    for timed in (paths[:1], paths):  # the first round compiles
+    for timed in (paths[-1:], paths):  # the first round compiles
         start, before = time.perf_counter(), sum(os.times()[:2])
         for path in timed:
             tile = laspy.read(path)

@@ -21,10 +21,10 @@ from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.spt.preprocess.runner import PartitionRunner
 from lidaraudit.spt.preprocess.task import TileTask
 
-_REAL = [REFERENCE / "real" / "raw" / f"ign_{name}.laz" for name in ("strip", "reunion", "block_a", "decimated")]
+_REAL = [REFERENCE / "real" / "raw" / f"ign_{name}.laz" for name in ("decimated", "block_a", "reunion", "strip")]
 _VILLAGE = REFERENCE / "real" / "raw" / "ign_village.laz"
 _STAND_INS = [SYNTHETIC / "raw" / f"{name}.laz" for name in ("town_a", "town_b")]
-_COPIES = 3  # of each tile, so that both cores have work to the end
+_COPIES = 2  # of each tile, so that both cores have work to the end
 _LARGE = 10_000_000
 
 
@@ -94,7 +94,7 @@ def _share_of_cut_pursuit(config: Path, paths: Sequence[Path]) -> float:
 
 def speed(folder: Path) -> Iterator[Figure]:
     real, config = _VILLAGE.exists(), _dales_config(folder)
-    sources = [*_REAL, _VILLAGE] if real else _STAND_INS
+    sources = [_VILLAGE, *_REAL] if real else _STAND_INS
     paths = _distinct_copies(sources, folder)
     ours, our_cpu = _partition(config, paths)
     yield Figure(f"{len(paths)} {'real' if real else 'synthetic'} tiles", f"{ours:.1f} s, {our_cpu:.1f} s of CPU")

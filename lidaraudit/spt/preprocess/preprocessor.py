@@ -21,7 +21,11 @@ from lidaraudit.spt.preprocess.recipe import BYTES_PER_VOXEL, COLOURS, CutSettin
 from lidaraudit.spt.preprocess.voxels import means, voxel_index
 
 KEPT_LEVELS = 32  # of earlier runs, each of which takes 8 bytes for a voxel
-_EMPTY = "RuntimeError: min(): Expected reduction dim to be specified for input.numel() == 0."
+_EMPTY = (
+    "RuntimeError: cannot reshape tensor of 0 elements into shape [0, -1] because the unspecified dimension size -1 "
+    "can be any value and is ambiguous"
+)
+_NO_LEVEL = "AssertionError: Level 1 is out of range. NAG has levels range(0, 1)"  # once something asks for it
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ class Preprocessor:
                     made.levels.append(self._next_level(voxels, made))
             self.on_step(graph.STEP)
             if not made.levels:
-                raise PreprocessingError(cut_pursuit.STEP, "IndexError: the cloud has no level 1", "one-node", 0, 1)
+                raise PreprocessingError(cut_pursuit.STEP, _NO_LEVEL, "one-node", 0, 1)
             for number, (level, settings) in enumerate(zip(made.levels, recipe.graphs, strict=False), 1):
                 shape = (voxels.pos, level.owner, level.nodes.pos, level.boxes)
                 edges, candidates = horizontal_edges(*shape, number, settings, recipe.squared_distances)
