@@ -82,6 +82,20 @@ class SubTile:
 
 
 @dataclass(frozen=True)
+class ArrayFacts:
+    """One array that the user's reader gave."""
+
+    type: str
+    rows: int
+    non_finite: int
+    """The rows that hold NaN or infinity."""
+
+
+class ReaderError(UnreadableError):
+    """The user's own reader failed on a tile."""
+
+
+@dataclass(frozen=True)
 class TileFacts:
     """What is measured in a raw tile. `TileReader` explains the fields that it has too."""
 
@@ -91,13 +105,17 @@ class TileFacts:
     header_faults: tuple[str, ...]
     dimensions: frozenset[str]
     classes: dict[int, int] = field(default_factory=dict)
-    """The number of points with each class code."""
-    greatest: dict[str, int] = field(default_factory=dict)
+    """The number of points with each class code, which may be negative. Empty when it has no labels."""
+    greatest: dict[str, float] = field(default_factory=dict)
     """The greatest value of each dimension that the config uses."""
     constant: frozenset[str] = frozenset()
     """Those of the same dimensions that have one value at every point."""
     saturated: int = 0
     """The number of points with an intensity far above the config's `max_intensity`."""
+    non_finite: dict[str, int] = field(default_factory=dict)
+    """The number of points with NaN or infinity, in the labels and in the dimensions that the config uses."""
+    rounding: tuple[str, float] | None = None
+    """As for a cloud. It is looked for only where the file keeps world coordinates as floats."""
     decoder_fault: str = ""
     duplicates: int | None = None
     """None when there are plainly too few to matter."""
@@ -109,6 +127,8 @@ class TileFacts:
     """Empty when the tile has too few points, or is in degrees."""
     unmeasured: str = ""
     """Why some checks of its shape could not run."""
+    reader: dict[str, ArrayFacts] | None = None
+    """The arrays that the user's own reader gave. The points are then its points, and `classes` are training ids."""
 
     @property
     def density(self) -> float | None:

@@ -37,6 +37,10 @@ class Unknown:
     """What to do. The report follows it with a colon and the user's command."""
     flags: tuple[str, ...] = ()
     """What to add to that command."""
+    needs_spt: bool = False
+    """The command also needs the flags that run the user's own code."""
+    command: tuple[str, ...] = ()
+    """Another command to run, in place of the user's."""
 
 
 def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> Unknown:
@@ -45,7 +49,7 @@ def unconfirmed_list(clouds: int, size: int, harm: str, blamed: Path | None) -> 
         f"SPT takes its clouds from a list in Python, which may not be the {clouds:,} on disk. If its last batch held "
         f"{counted(size, 'cloud')}, {harm}{f', because of {blamed}' if blamed else ''}."
     )
-    return Unknown(reason, f"To confirm the list, {WRITE_LIST}", LIST_FLAGS)
+    return Unknown(reason, f"To confirm the list, run `lidaraudit init`. Or {WRITE_LIST}", LIST_FLAGS)
 
 
 @dataclass(frozen=True)

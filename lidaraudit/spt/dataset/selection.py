@@ -14,7 +14,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import LIST_FLAGS, WRITE_LIST, Finding, Unknown
 from lidaraudit.spt.config.training import SPLITS, Tiling, TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset, chains_run_on, clouds_by_chain, parse_cloud_id, subtile_ids
-from lidaraudit.spt.dataset.layout import FOREIGN_SUFFIXES, TILE_SUFFIXES, absolute, tile_place
+from lidaraudit.spt.dataset.layout import TILE_SUFFIXES, absolute, tile_place
 from lidaraudit.wording import counted, joined
 
 MAX_LIST_BYTES = 50_000_000
@@ -79,8 +79,11 @@ def missing_splits(dataset: Dataset, config: TrainingConfig) -> Iterator[Unknown
     """The splits that the run needs and that have no cloud. Only a whole dataset tree must have them all."""
     clouds = clouds_by_chain(dataset, config)
     validation = "test clouds, which val_on_test validates on" if config.val_on_test else "validation clouds"
-    if not clouds["train"]:
-        yield Unknown("The dataset has no training clouds.", f"First {_PREPROCESS}")
+    if not clouds[config.main_split]:
+        kind = "test" if config.prepare_only_test else "training"
+        yield Unknown(f"The dataset has no {kind} clouds.", f"First {_PREPROCESS}")
+    if config.prepare_only_test:
+        return
     if config.validates and not clouds["val"]:
         remedy = f"If the run has no validation, add --set trainer.limit_val_batches=0. Otherwise, {_PREPROCESS}"
         yield Unknown(f"The dataset has no {validation}, so validation was not checked.", remedy)
@@ -110,7 +113,7 @@ def missing_tiles(
     missing = [
         tile
         for tile in _without_clouds(_tiles_among(raw_files, sources), sources)
-        if tile.split in needed and tile.id not in dataset.unused
+        if (tile.split in needed or _may_be_any_split(tile)) and tile.id not in dataset.unused
     ]
     training = [tile for tile in missing if tile.split == "train" and not _may_be_any_split(tile)]
     others = [tile for tile in missing if tile.split != "train" or _may_be_any_split(tile)]
@@ -149,7 +152,7 @@ def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) ->
 
 def _preprocessed_splits(config: TrainingConfig) -> set[str]:
     """The splits that SPT preprocesses. The training split is always one, even when it trains on another."""
-    return {"train", *(split for split in SPLITS if chains_run_on(split, config))}
+    return {config.main_split, *(split for split in SPLITS if chains_run_on(split, config))}
 
 
 def _may_be_any_split(tile: DataFile) -> bool:
@@ -166,7 +169,7 @@ def _with_remedy(reason: str, unused: str) -> Unknown:
 
 def _tiles_among(files: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
     """The raw files that are tiles: those in a known format, or else those like one that a cloud is named for."""
-    if known := [file for file in files if file.path.suffix.lower() in TILE_SUFFIXES + FOREIGN_SUFFIXES]:
+    if known := [file for file in files if file.path.suffix.lower() in TILE_SUFFIXES]:
         return known
     names = {_file_name(tile_id) for _, tile_id in sources}
     kinds = {(file.path.suffix, file.id.count("/")) for file in files if _file_name(file.id) in names}
@@ -224,7 +227,7 @@ def _read_list(path: Path) -> list[str]:
     if len(text) > MAX_LIST_BYTES:
         raise AuditError(f"The cloud list {path} is larger than {MAX_LIST_BYTES:,} bytes.")
     lines = (line.strip().replace("\\", "/").removeprefix("./") for line in text.split("\n"))
-    names = [re.sub(r"(?i)\.(h5|la[sz])$", "", line) for line in lines if line and not line.startswith("#")]
+    names = [re.sub(r"(?i)\.(h5|la[sz]|ply)$", "", line) for line in lines if line and not line.startswith("#")]
     if not names:
         raise AuditError(f"The cloud list {path} is empty. It should hold one id on each line.")
     return list(dict.fromkeys(names))
