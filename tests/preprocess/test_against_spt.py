@@ -1,6 +1,7 @@
 """Agreement with what SPT's own preprocessing did."""
 
 import json
+from collections import Counter
 from functools import cache
 
 import laspy
@@ -9,6 +10,7 @@ import pytest
 
 from lidaraudit.formats.hdf5 import read_cloud
 from lidaraudit.spt.config.load import load_config
+from lidaraudit.spt.config.training import Tiling
 from lidaraudit.spt.preprocess.from_config import recipe_for
 from lidaraudit.spt.preprocess.oracle import cloud_oracle
 from lidaraudit.spt.preprocess.preprocessor import Preprocessor
@@ -54,12 +56,30 @@ def test_recorded_windows_of_real_tiles():
     assert (medians[:7] < 0.05).all() and (medians[7:] < 0.02).all()
 
 
-@pytest.mark.parametrize("name", ["lake", "sliver"])
-def test_the_sample_gives_the_clouds_that_spt_stored(name):
-    recipe = recipe_for(load_config(SAMPLE / "config.yaml"), 2)
-    stored = read_cloud(next(SAMPLE.glob(f"processed/train/*/{name}.h5")))
-    made = Preprocessor(next(read_parts(SAMPLE / "raw" / "train" / f"{name}.laz", recipe, [0]))).run(recipe)
-    assert made.nodes == pytest.approx(list(stored.counts.values()), rel=0.1)
-    assert made.edges == pytest.approx([stored.edge_count(level) for level in (1, 2, 3)], rel=0.15)
-    assert [each.miou for each in made.oracle] == pytest.approx([each.miou for each in cloud_oracle(stored)], abs=0.03)
-    assert made.offset == pytest.approx(stored.offset, abs=1e-6)
+@needs_reference
+@pytest.mark.parametrize(
+    ("fault", "causes"),
+    [
+        ("one-roof", {"single-thread": 1}),
+        ("thin-village", {"no-candidates": 1}),
+        ("sparse-but-fine", {None: 1}),
+        ("ply-tiny-subtile", {"no-candidates": 6, "few-ground-points": 1, None: 2}),
+    ],
+)
+def test_recorded_faults(fault, causes):
+    (tile,) = (REFERENCE / "faults" / fault / "data").rglob("*.[lp][al][zy]")
+    recipe = dales(tiling=Tiling(xy=(3, 3)) if tile.suffix == ".ply" else None)
+    made = [Preprocessor(each).run(recipe) for each in read_parts(tile, recipe, range(sum(causes.values())))]
+    assert Counter(each.failure and each.failure.cause for each in made) == causes
+
+
+@pytest.mark.parametrize(("name", "threads"), [("town_c", 1), ("sliver", 2)])
+def test_the_sample_gives_the_voxels_and_superpoints_that_spt_stored(name, threads):
+    """`threads` is how many SPT had when it made that cloud."""
+    recipe = recipe_for(load_config(SAMPLE / "config.yaml"), 2).with_settings(pcp_threads=[threads] * 3)
+    stored = read_cloud(next(SAMPLE.glob(f"processed/*/*/{name}.h5")))
+    made = Preprocessor(next(read_parts(next(SAMPLE.glob(f"raw/*/{name}.laz")), recipe, [0]))).run(recipe)
+    assert np.array_equal(made.voxels + made.offset, stored.pos(0) + stored.offset)
+    for level in range(1, 4 if threads == 1 else 2):  # imitated threads agree exactly only at the first level
+        assert (made.nodes[level], made.edges[level - 1]) == (stored.counts[level], stored.edge_count(level))
+    assert name == "sliver" or made.oracle == cloud_oracle(stored)  # sliver was stored with another label map

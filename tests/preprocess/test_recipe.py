@@ -27,7 +27,7 @@ def test_the_digest_follows_what_shapes_the_skeleton_and_nothing_else():
     [
         ({"steps": []}, "has none"),
         ({"steps": DALES[:9]}, "no CutPursuitPartition"),
-        ({"steps": [*DALES[:9], Step("GreedyContourPriorPartition", {"reg": 1, "min_size": 5})]}, "no model of Greedy"),
+        ({"steps": [*DALES[:9], Step("GreedyContourPriorPartition", {"reg": 1, "min_size": 5})]}, "EZ-SP"),
         ({"steps": [Step("MyFilter"), *DALES]}, "--harmless MyFilter"),
         ({"steps": [*DALES[:4], *DALES[3:]]}, "KNN twice"),
         ({"steps": [DALES[3], *DALES]}, "KNN does not follow GridSampling3D"),

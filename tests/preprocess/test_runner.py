@@ -18,6 +18,7 @@ from lidaraudit.spt.preprocess import cut_pursuit, runner, work
 from lidaraudit.spt.preprocess.runner import PartitionRunner
 from lidaraudit.spt.preprocess.task import WORKER_BYTES, TileTask
 from tests.parallel.clusters import loopback_cluster
+from tests.paths import SAMPLE
 from tests.preprocess.recipes import dales, hills
 from tests.repair.tiles import write_tile
 
@@ -85,11 +86,20 @@ def test_a_stopped_run_resumes_and_the_estimate_falls_to_nothing(tile):
     assert halves.estimate_seconds(tasks) == 0
 
 
+def test_a_collapse_on_one_thread_is_a_failure_that_has_a_cloud():
+    for _ in range(2):  # the second comes from the cache
+        (result,) = run([SAMPLE / "raw" / "train" / "lake.laz"], dales(2), clouds=True, remedies=True)
+        (lake,) = result.subtiles
+        assert (lake.failure.cause, lake.failure.level, len(lake.edges)) == ("single-thread", 1, 3)
+        assert lake.cloud.exists() and lake.remedies[0].settings == (("pcp_threads", (2, 2, 2)),)
+    assert result.cached
+
+
 def test_bad_files_do_not_end_the_run(tile):
     Path("cut.las").write_bytes(tile.read_bytes()[:5000])
     empty = write_tile("empty.las", [])
     results = {each.path.name: each for each in run([Path("cut.las"), Path("gone.las"), empty, tile])}
-    assert "cut short" in results["cut.las"].unchecked and "cannot be opened" in results["gone.las"].unchecked
+    assert "cut short" in results["cut.las"].unchecked and "missing" in results["gone.las"].unchecked
     assert results["empty.las"].subtiles[0].failure.cause == "no-points"
     assert results["a.las"].subtiles[0].edges
 

@@ -15,16 +15,14 @@ from lidaraudit.spt.preprocess.features import colour_feature
 from lidaraudit.spt.preprocess.from_config import recipe_for
 from lidaraudit.spt.preprocess.oracle import cloud_oracle, oracle_of
 from lidaraudit.spt.preprocess.points import points_from_arrays, subtile_numbers
-from lidaraudit.spt.preprocess.remedies import find_remedies
+from lidaraudit.spt.preprocess.remedies import SAFE_CANDIDATES, find_remedies, with_least_gaps
 from tests.preprocess.recipes import config, dales, hills, preprocessor
 
 SPARSE = hills(1500, 300)
 DENSE = hills(4000, 30)
-
-
-def _clumps(count):
-    """Groups of points that are too far apart to be neighbours."""
-    return np.concatenate([hills(60, 1.5, seed) + np.array([40 * seed, 7 * seed**2, 0]) for seed in range(count)])
+PATCHES = np.concatenate(
+    [*(hills(200, 3, at) + np.array([4 * at, 0, 0]) for at in range(3)), hills(30, 1) + np.array([2, 0, 9])]
+)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +31,12 @@ def _clumps(count):
         (np.zeros((0, 3)), {}, "GridSampling3D", "no-points"),
         (hills(2, 50), {}, "GroundElevation", "few-ground-points"),
         (DENSE, {"AddKeysTo": {"keys": ["rgb"]}}, "AddKeysTo", "missing-feature"),
-        (_clumps(4), {}, "CutPursuitPartition", "few-neighbours"),
+        (
+            PATCHES,
+            {"GroundElevation": {"xy_grid": None}, "CutPursuitPartition": {"cutoff": 80}},
+            "CutPursuitPartition",
+            "few-neighbours",
+        ),
         (SPARSE, {}, "RadiusHorizontalGraph", "no-candidates"),
         (DENSE, {"CutPursuitPartition": {"regularization": [1e4] * 3}}, "RadiusHorizontalGraph", "one-node"),
     ],
@@ -58,8 +61,11 @@ def test_a_sparse_tile_is_cured_by_the_least_gap_or_by_the_square_root():
     failure = running.run(recipe).failure
     settings = [dict(remedy.settings) for remedy in find_remedies(running, recipe, failure)]
     assert {"squared_distances": False} in settings
-    gaps = list(settings[0]["graph_gap"])
+    assert min(running.run(recipe.with_settings(**settings[0])).candidates) >= SAFE_CANDIDATES
+    least = with_least_gaps(running, recipe, candidates=1)
+    gaps = list(least.recipe.setting("graph_gap"))
     gaps[failure.level - 1] *= 0.89
+    assert not least.failure
     assert running.run(recipe.with_settings(graph_gap=gaps)).failure == failure
 
 

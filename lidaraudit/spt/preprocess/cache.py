@@ -15,11 +15,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from lidaraudit.errors import AuditError, UnreadableError
+from lidaraudit.errors import AuditError
+from lidaraudit.formats.tiles import decoding, open_regular
 from lidaraudit.results.partition import Oracle, PartitionRemedy, PreprocessingFailure, SubtilePartition
 from lidaraudit.results.scan import Footprint
 from lidaraudit.spt.preprocess.recipe import Recipe
-from lidaraudit.storage import Stamp, draft_beside, regular_size, source_checksum
+from lidaraudit.storage import Stamp, draft_beside, source_checksum
 
 TilePart = int | Footprint
 """The number of a sub-tile, or a window."""
@@ -95,15 +96,9 @@ class PartitionCache:
 def content_of(path: Path) -> str:
     """A checksum of a tile's bytes."""
     checksum = hashlib.sha256()
-    try:
-        regular_size(path)
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum.update(block)
-    except OSError as error:
-        raise UnreadableError(f"it cannot be opened: {error.strerror}") from error
-    except AuditError as error:
-        raise UnreadableError("it is not a regular file") from error
+    with open_regular(path) as file, decoding():
+        while block := file.read(1 << 20):
+            checksum.update(block)
     return checksum.hexdigest()[:32]
 
 

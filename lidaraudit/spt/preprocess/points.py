@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lidaraudit.errors import UnreadableError
-from lidaraudit.formats.tiles import TileReader
+from lidaraudit.formats.tiles import RescaledError, TileReader
 from lidaraudit.results.scan import Footprint
 from lidaraudit.spt.config.training import Tiling
 from lidaraudit.spt.preprocess.recipe import COLOURS, ReaderSettings, Recipe
@@ -70,6 +70,13 @@ def points_from_arrays(
 
 def read_points(tile: TileReader, recipe: Recipe, windows: Sequence[Footprint] = ()) -> RawPoints:
     """The tile's points or, to save memory, only those in the bounding box of `windows`."""
+    try:
+        return _read(tile, recipe, windows)
+    except RescaledError:
+        return _read(tile, recipe, windows)
+
+
+def _read(tile: TileReader, recipe: Recipe, windows: Sequence[Footprint]) -> RawPoints:
     pieces: list[RawPoints] = []
     origin, brightest = None, 0
     if windows:
@@ -162,7 +169,8 @@ def _labels(codes: np.ndarray, reader: ReaderSettings) -> np.ndarray | None:
     void = reader.num_classes
     table = np.array([*reader.label_ids, void])
     table[(table < 0) | (table > void)] = void
-    return table.astype(np.min_scalar_type(void))[codes.astype(np.int64).clip(-1, len(table) - 1)]
+    places = np.nan_to_num(codes.astype(np.float32), nan=-1).clip(-1, len(table) - 1).astype(np.intp)
+    return table.astype(np.min_scalar_type(void))[places]
 
 
 def _reads_colour(recipe: Recipe) -> bool:

@@ -20,7 +20,7 @@ from lidaraudit.spt.preprocess.points import RawPoints
 from lidaraudit.spt.preprocess.recipe import BYTES_PER_VOXEL, COLOURS, CutSettings, Recipe, VoxelSettings
 from lidaraudit.spt.preprocess.voxels import means, voxel_index
 
-KEPT_LEVELS = 32  # of earlier runs, each of which takes 8 bytes for a voxel
+_KEPT_LEVELS, _KEPT_VOXELS = 64, 30_000_000  # levels of earlier runs, and the voxels that they label in all
 _EMPTY = (
     "RuntimeError: cannot reshape tensor of 0 elements into shape [0, -1] because the unspecified dimension size -1 "
     "can be any value and is ambiguous"
@@ -192,7 +192,7 @@ class Preprocessor:
             boxes = (below.boxes if below else Boxes(voxels.pos, voxels.pos)).merged(members, count)
             level = Superpoints(nodes, owner, boxes, self._histograms(owner, count, made.recipe.reader.num_classes + 1))
         self._levels[cuts] = level
-        if len(self._levels) > KEPT_LEVELS:
+        if len(self._levels) > max(min(_KEPT_LEVELS, _KEPT_VOXELS // len(voxels.pos)), len(made.recipe.cuts)):
             del self._levels[next(iter(self._levels))]
         return level
 

@@ -25,7 +25,7 @@ from lidaraudit.spt.preprocess.task import BYTES_PER_POINT, PEAK_BYTES_PER_POINT
 from lidaraudit.storage import Stamp, cache_folder, stamp
 
 STAGE = "Partitioning"
-POINTS_PER_SECOND = 40_000  # on one core, with the DALES settings
+POINTS_PER_SECOND = 30_000  # on one core, with the DALES settings
 READ_PER_SECOND = 2_000_000  # points of a LAZ file
 _PATIENCE, _SLOWEST = 300.0, 50  # seconds for any tile, and the factor on its estimate
 _SHARE_OF_FREE_MEMORY = 0.8
