@@ -49,7 +49,8 @@ def test_recorded_windows_of_real_tiles():
             false.append(case["name"])
         else:
             sizes = np.divide([*made.nodes, *made.edges], wanted["nodes"] + wanted["edges"]) - 1
-            errors.append([*sizes, *np.subtract([level.miou for level in made.oracle], wanted["oracle_miou"])])
+            scores = zip(made.oracle, wanted["oracle_miou"], strict=True)
+            errors.append([*sizes, *((ours.miou or 0) - (theirs or 0) for ours, theirs in scores)])
     medians = np.median(np.abs(errors), axis=0)
     print(f"missed {missed}, false {false}, median errors {medians}, worst {np.abs(errors).max(axis=0)}")
     assert len(missed) <= 3 and len(false) <= 1

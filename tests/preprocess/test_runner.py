@@ -15,8 +15,9 @@ from lidaraudit.parallel.executor import Executor
 from lidaraudit.skeleton.build import OptionalColumns, read_skeleton
 from lidaraudit.spt.config.training import Tiling
 from lidaraudit.spt.preprocess import cut_pursuit, runner, work
+from lidaraudit.spt.preprocess.memory import WORKER_BYTES
 from lidaraudit.spt.preprocess.runner import PartitionRunner
-from lidaraudit.spt.preprocess.task import WORKER_BYTES, TileTask
+from lidaraudit.spt.preprocess.task import TileTask
 from tests.parallel.clusters import loopback_cluster
 from tests.paths import SAMPLE
 from tests.preprocess.recipes import dales, hills
@@ -113,7 +114,7 @@ def test_workers_share_the_memory_budget(tile):
             return super().map_files(*arguments)
 
     (refused,) = run([tile], executor=Counting(8), memory=WORKER_BYTES + 1_000_000)
-    assert "voxels need about 2 MB" in refused.unchecked and not refused.subtiles
+    assert "voxels need about 4 MB" in refused.unchecked and not refused.subtiles
     assert not run([tile], executor=Counting(8), memory=3 * WORKER_BYTES)[0].unchecked
     assert pools == [1, 2]
 

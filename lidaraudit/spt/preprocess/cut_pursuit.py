@@ -14,12 +14,11 @@ from pycut_pursuit.cp_d0_dist import cp_d0_dist
 from lidaraudit.results.partition import PreprocessingFailure
 from lidaraudit.spt.preprocess.adjacency import WeightedEdges, connect_isolated, trimmed
 from lidaraudit.spt.preprocess.failure import SEGMENTATION_FAULT, PreprocessingError
+from lidaraudit.spt.preprocess.memory import largest_cut
 from lidaraudit.spt.preprocess.recipe import CutSettings
 from lidaraudit.spt.preprocess.voxels import centroid
 
 STEP = "CutPursuitPartition"
-MAX_SPLIT = 250_000
-"""The most nodes in one graph cut, to bound its memory. SPT's cuts are as small on a machine of many cores."""
 _NODES_PER_THREAD = 43  # cut-pursuit starts a thread for about this many
 
 
@@ -84,7 +83,7 @@ def next_level(below: Nodes, level: int, cut: CutSettings, edge_reduce: str) -> 
         split_damp_ratio=0.7,
         verbose=False,
         max_num_threads=1,
-        max_split_size=min(math.ceil(len(values) / threads), MAX_SPLIT),
+        max_split_size=min(math.ceil(len(values) / threads), largest_cut(len(values))),
         compute_Graph=True,
     )
     pos, count = np.ascontiguousarray(means[:3].T) + centre, means.shape[1]

@@ -15,9 +15,10 @@ from lidaraudit.spt.preprocess.failure import PreprocessingError
 from lidaraudit.spt.preprocess.features import colour_feature, room_position, search_neighbours
 from lidaraudit.spt.preprocess.graph import Boxes, horizontal_edges
 from lidaraudit.spt.preprocess.ground import elevation
+from lidaraudit.spt.preprocess.memory import partition_bytes
 from lidaraudit.spt.preprocess.oracle import oracle_of
 from lidaraudit.spt.preprocess.points import RawPoints
-from lidaraudit.spt.preprocess.recipe import BYTES_PER_VOXEL, COLOURS, CutSettings, Recipe, VoxelSettings
+from lidaraudit.spt.preprocess.recipe import COLOURS, CutSettings, Recipe, VoxelSettings
 from lidaraudit.spt.preprocess.voxels import means, voxel_index
 
 _KEPT_LEVELS, _KEPT_VOXELS = 64, 30_000_000  # levels of earlier runs, and the voxels that they label in all
@@ -151,8 +152,8 @@ class Preprocessor:
         if not len(self._points):
             raise PreprocessingError("GridSampling3D", _EMPTY, "no-points", 0, 0)
         self._voxel_of_point, count = voxel_index(self._points.pos, size)
-        if self._memory is not None and count * BYTES_PER_VOXEL > self._memory:
-            needed = f"{count:,} voxels need about {count * BYTES_PER_VOXEL / 1e6:,.0f} MB"
+        if self._memory is not None and partition_bytes(count) > self._memory:
+            needed = f"{count:,} voxels need about {partition_bytes(count) / 1e6:,.0f} MB"
             raise UnreadableError(f"its {needed}, and the memory budget is {self._memory / 1e6:,.0f} MB")
         return means(self._points.pos, self._voxel_of_point, count)
 

@@ -15,7 +15,6 @@ SHAPE_COLUMNS = {
 """Where each feature of a neighbourhood lies in pgeof's table."""
 COLOURS = ("rgb", "hsv", "lab")
 STOCK_MAX_INTENSITY = 60_000.0  # at which the DALES reader clips
-BYTES_PER_VOXEL = 350  # at the peak, which is inside cut-pursuit
 
 
 @dataclass(frozen=True)

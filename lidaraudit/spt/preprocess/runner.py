@@ -20,8 +20,9 @@ from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.partition import TilePartition
 from lidaraudit.spt.preprocess.cache import PartitionCache
 from lidaraudit.spt.preprocess.crashes import crashed_step
-from lidaraudit.spt.preprocess.recipe import BYTES_PER_VOXEL, Recipe
-from lidaraudit.spt.preprocess.task import BYTES_PER_POINT, PEAK_BYTES_PER_POINT, WORKER_BYTES, PartitionOrder, TileTask
+from lidaraudit.spt.preprocess.memory import BYTES_PER_POINT, PEAK_BYTES_PER_POINT, WORKER_BYTES, partition_bytes
+from lidaraudit.spt.preprocess.recipe import Recipe
+from lidaraudit.spt.preprocess.task import PartitionOrder, TileTask
 from lidaraudit.storage import Stamp, cache_folder, stamp
 
 STAGE = "Partitioning"
@@ -166,7 +167,7 @@ class PartitionRunner:
         points = min(count * len(parts) // subtiles, count) if task.points is None else task.points
         held = count if any(isinstance(part, int) for part in parts) else points
         largest = min(2 * points // max(len(parts), 1), points)  # parts are uneven
-        memory = max(held * PEAK_BYTES_PER_POINT, held * BYTES_PER_POINT + largest * BYTES_PER_VOXEL)
+        memory = max(held * PEAK_BYTES_PER_POINT, held * BYTES_PER_POINT + partition_bytes(largest))
         seconds = points / POINTS_PER_SECOND + count / READ_PER_SECOND
         return _SizedTask(task, then, max(points, 1), seconds, WORKER_BYTES + memory)
 

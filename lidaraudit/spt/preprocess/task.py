@@ -1,4 +1,4 @@
-"""What a worker is asked to do with one tile, and the memory that it needs for that."""
+"""What a worker is asked to do with one tile."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,10 +7,6 @@ from lidaraudit.results.partition import SubtilePartition
 from lidaraudit.spt.dataset.files import subtile_ids
 from lidaraudit.spt.preprocess.cache import PartitionCache, TilePart
 from lidaraudit.spt.preprocess.recipe import Recipe
-
-WORKER_BYTES = 150_000_000  # Python, the libraries, and the arrays of one chunk
-BYTES_PER_POINT = 25  # for as long as the tile is held
-PEAK_BYTES_PER_POINT = 70  # while it is read, cut and sampled
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from lidaraudit.results.partition import PreprocessingFailure, SubtilePartition,
 from lidaraudit.spt.preprocess.cache import TilePart, content_of, part_name
 from lidaraudit.spt.preprocess.crashes import crashed_step, logging_crashes
 from lidaraudit.spt.preprocess.failure import SEGMENTATION_FAULT
+from lidaraudit.spt.preprocess.memory import BYTES_PER_POINT, PEAK_BYTES_PER_POINT, WORKER_BYTES
 from lidaraudit.spt.preprocess.points import RawPoints, read_points, subtile_numbers
 from lidaraudit.spt.preprocess.preprocessor import Preprocessor
 from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.spt.preprocess.remedies import find_remedies
-from lidaraudit.spt.preprocess.task import BYTES_PER_POINT, PEAK_BYTES_PER_POINT, WORKER_BYTES, PartitionOrder, TileTask
+from lidaraudit.spt.preprocess.task import PartitionOrder, TileTask
 from lidaraudit.storage import changed, draft_beside, stamp
 
 
