@@ -87,7 +87,7 @@ def _asking(job: Job) -> Job:
 
     job.progress("Asking your SPT", 0, 1)
     home = job.settings_file.parent if job.settings_file else Path()
-    lock, doubted = ask_spt(job.live, home, try_reader=job.command == "init")
+    lock, doubted = ask_spt(job.live, home, try_reader=job.command != "replay")
     return replace(job, lock=PlacedLock(lock, home, doubted=doubted))
 
 

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.errors import AuditError
@@ -26,9 +26,13 @@ from lidaraudit.spt.transforms.colour import NAGColorAutoContrast
 from lidaraudit.spt.transforms.preprocessing import GroundElevation, GroundFilter
 from lidaraudit.spt.transforms.sampling import CropShape, SampleRadiusSubgraphs
 
+if TYPE_CHECKING:
+    from lidaraudit.spt.preprocess.recipe import Recipe
+
 MAX_SUBTILES = 10_000  # of one tile; stock configs have up to 16
 USUAL_VOXEL = 0.1  # metres, as in SPT's configs for aerial data. It is assumed when there is no config
 
+_HIGHEST_CODE = 65_535  # that a partition's oracle counts; higher ones are void there
 _COLOUR_FEATURES = frozenset({"rgb", "hsv", "lab"})
 FactsT = TypeVar("FactsT", covariant=True)
 
@@ -189,6 +193,27 @@ class CheckContext:
     def generation(self) -> int:
         """The SPT generation that the config fits best. Where there are clouds, prefer that of their layout."""
         return min((3, 2), key=lambda generation: len(list(self.misfits(generation))))
+
+    def recipe(self, generation: int | None = None) -> "Recipe | str":
+        """How SPT would preprocess the raw tiles, or a sentence on why that is not known. It needs a config.
+
+        Give the `generation` of the dataset's clouds, where it has some.
+        """
+        from lidaraudit.spt.preprocess.from_config import recipe_for
+
+        assert self.config
+        labels, lock = replace(self, reader=None).label_map, self.lock  # The partition reads the files' own codes.
+        ids = [labels[code] for code in range(min(max(255, *labels.ids, 0), _HIGHEST_CODE) + 1)] if labels else []
+        return recipe_for(
+            replace(self.config, label_map=None),
+            generation or self.generation,
+            self.settings.harmless,
+            squared_distances=not lock or lock.behaviour.squared_graph_distances is not False,
+            label_ids=[VOID if label is None else label for label in ids],
+            num_classes=self.num_classes,
+            scale=(lock and lock.reader.position_scale) or 1.0,
+            dropped_codes=[code for code, label in enumerate(ids) if label == DROPPED],
+        )
 
     def misfits(self, generation: int) -> Iterator[tuple[str, Step, str]]:
         """Each step that SPT could not build, with the config's key for its chain and the reason."""
