@@ -86,12 +86,7 @@ def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     if "ignore" not in given:
         merged["ignore"] = tuple(name for name in stored.get("ignore", ()) if name not in given.get("select", ()))
     # The file's overrides were written for the file's config, and would quietly change another.
-    # One that is not on this machine has moved, as in CI.
-    same_config = (
-        "config" not in stored
-        or not stored["config"].exists()
-        or stored["config"].resolve() == merged["config"].resolve()
-    )
+    same_config = "config" not in stored or _is_same_config(stored["config"], merged["config"])
     replaced = {_override_key(override) for override in given.get("overrides", ())}
     kept = [each for each in stored.get("overrides", ()) if same_config and _override_key(each) not in replaced]
     merged["overrides"] = (*kept, *given.get("overrides", ()))
@@ -114,6 +109,12 @@ def write_run_settings(file: Path, config: str, overrides: Sequence[str]) -> boo
 
 def _with_toml_booleans(source: str) -> str:
     return _PYTHON_BOOLEAN.sub(lambda hit: hit[0].lower() if hit["boolean"] else hit[0], source)
+
+
+def _is_same_config(stored: Path, given: Path) -> bool:
+    """A folder also stands for one that is not on this machine, as in CI, and a checkout for its configs folder."""
+    has_moved = os.path.isdir(given) and not os.path.lexists(stored)  # noqa: PTH112 (Path.is_dir can raise)
+    return has_moved or given.resolve() in (stored.resolve(), stored.resolve() / "configs")
 
 
 def _override_key(override: str) -> str:

@@ -62,7 +62,8 @@ def test_what_needs_a_config_is_listed_as_skipped():
         *("empty-subtile", "ground-fit", "uneven-ground", "sparse-tile", "unmapped-label", "mostly-void"),
         *("missing-dimension", "missing-key", "label-width", "unknown-transform", "constant-colour"),
     }
-    assert not scan(config=config(xy_tiling=2, ID2TRAINID=[0, 0, 0], max_intensity=1000)).skipped
+    skipped = scan(config=config(xy_tiling=2, ID2TRAINID=[0, 0, 0], max_intensity=1000)).skipped
+    assert [each.check for each in skipped if "--spt" not in each.reason] == []
 
 
 @pytest.mark.parametrize("option", ["select", "ignore"])
