@@ -65,24 +65,31 @@ def _with_config(job: Job, spt: SptCheckout | None, stack: ExitStack) -> Job:
             f"{settings.config} does not exist. The lock needs the files of your SPT checkout, though not its "
             "environment. Check it out there, or give its place with --config."
         )
+    live = stack.enter_context(LiveDataset(spt)) if spt else None
+    if live and _must_ask(job):
+        live.start()
     # Importing Hydra takes longer than scanning a small tile.
     from lidaraudit.spt.config.compose import compose
     from lidaraudit.spt.config.load import read_config
 
     tree = compose(settings.config, settings.overrides)
     job = replace(job, settings=settings, config=read_config(tree, settings.config, settings.overrides))
-    if spt:
-        return _asking(replace(job, live=stack.enter_context(LiveDataset(spt, tree))))
+    if live is not None:
+        live.config = tree
+        return _asking(replace(job, live=live)) if _must_ask(job) else replace(job, live=live)
     if stored and not ("config" in job.given and locks.is_for_another_dataset(stored, tree)):
         return replace(job, lock=stored, stale=_staleness(job, stored, tree))
     return job
 
 
+def _must_ask(job: Job) -> bool:
+    """With `--spt`, only a replay of files that are named one by one needs no new lock."""
+    return job.command != "replay" or not job.typed_paths or any(map(os.path.isdir, job.typed_paths))
+
+
 def _asking(job: Job) -> Job:
-    """The job with a new lock. A replay of files that are named one by one needs none."""
+    """The job with a new lock."""
     assert job.live
-    if job.command == "replay" and job.typed_paths and not any(map(os.path.isdir, job.typed_paths)):
-        return job
     from lidaraudit.spt.lock.ask import ask_spt
 
     job.progress("Asking your SPT", 0, 1)

@@ -137,17 +137,30 @@ def launch(spt: SptCheckout, threads: int | None = None) -> Iterator[DriverProce
 class LiveDataset(ExitStack):
     """The user's dataset class, built in their interpreter. It is built again after a crash, and ends when closed."""
 
-    def __init__(self, spt: SptCheckout, config: dict[str, Any]) -> None:
+    config: dict[str, Any]
+    """The composed config. It must be set before `process` is asked for."""
+
+    def __init__(self, spt: SptCheckout) -> None:
         super().__init__()
-        self.spt, self.config = spt, config
+        self.spt = spt
         self._process: DriverProcess | None = None
+        self._is_built = False
+
+    def start(self) -> DriverProcess:
+        """Let the interpreter import its libraries, without waiting for it."""
+        if self._process is None or self._process.has_ended:
+            self._process, self._is_built = self.enter_context(launch(self.spt)), False
+            self._process.send("importing its libraries", "dataset.prepare", seconds=START_SECONDS)
+        return self._process
 
     @property
     def process(self) -> DriverProcess:
-        if self._process is None or self._process.has_ended:
-            self._process = self.enter_context(launch(self.spt))
-            self._process.ask("building the dataset", "dataset.build", config=self.config, seconds=START_SECONDS)
-        return self._process
+        process = self.start()
+        if not self._is_built:
+            process.receive()
+            process.ask("building the dataset", "dataset.build", config=self.config, seconds=START_SECONDS)
+            self._is_built = True
+        return process
 
 
 def guard_override(module: str) -> str:

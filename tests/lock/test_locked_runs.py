@@ -102,7 +102,8 @@ def test_a_dropped_last_batch_is_found_by_trying(init, run):
     assert run("replay").json["replay"]["crashes"] > 0
     edit(MODULE, "shuffle=True", "shuffle=True, drop_last=True")
     init()
-    assert (lock()["batches_per_epoch"], run("replay").json["replay"]["batches"]) == (1, 800)
+    replay = run("replay").json
+    assert (lock()["batches_per_epoch"], replay["replay"]["batches"], replay["result"]) == (1, 800, "PASS")
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,16 @@ class RefusalError(Exception):
     """An error whose message is all that the user needs, with no traceback or log."""
 
 
-def build_datamodule(checkout: Path, config: dict[str, Any], *, trusted: bool) -> Any:
-    """A `trusted` config is resolved as in training. A case's config may be a stranger's, so it runs no code."""
+def load_libraries(checkout: Path) -> None:
+    """Read the checkout's `.env`, which may say how torch must start, and import what every datamodule needs."""
     if (checkout / ".env").is_file():
         importlib.import_module("dotenv").load_dotenv(checkout / ".env")
+    importlib.import_module("pytorch_lightning")
+
+
+def build_datamodule(checkout: Path, config: dict[str, Any], *, trusted: bool) -> Any:
+    """A `trusted` config is resolved as in training. A case's config may be a stranger's, so it runs no code."""
+    load_libraries(checkout)
     import hydra
     import pytorch_lightning as pl
     from omegaconf import OmegaConf

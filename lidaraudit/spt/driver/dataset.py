@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 from lidaraudit.spt.driver import behaviour
-from lidaraudit.spt.driver.building import RefusalError, build_datamodule, describe_error
+from lidaraudit.spt.driver.building import RefusalError, build_datamodule, describe_error, load_libraries
 from lidaraudit.spt.driver.inputs import InputRecorder
 
 # SPT computes these again for every id, which takes minutes for thousands of ids.
@@ -30,11 +30,15 @@ class IdList(list):
 
 
 class DatasetService:
-    """Answers the requests about the dataset class. `build` comes first."""
+    """Answers the requests about the dataset class. `prepare` and `build` come first."""
 
     def __init__(self, checkout: Path) -> None:
         self._checkout = checkout
         self._refusals: list[str] = []
+
+    def prepare(self) -> dict[str, Any]:
+        load_libraries(self._checkout)
+        return {}
 
     def build(self, config: dict[str, Any]) -> dict[str, Any]:
         self._recorder = InputRecorder(self._checkout)
