@@ -47,7 +47,8 @@ def run_init(job: Job) -> Audit:
     write_lock(placed.lock, written[0])
     is_ours = write_run_settings(file, config, settings.overrides)
     gate = replace(job, settings_file=file).command_line("gate", (), {})
-    result = InitResult(placed.lock, (file, *written) if is_ours else tuple(written), settings.overrides, gate)
+    kept = tuple(each for each in settings.overrides if each not in job.given.get("overrides", ()))
+    result = InitResult(placed.lock, (file, *written) if is_ours else tuple(written), settings.overrides, kept, gate)
     unknowns = () if is_ours or _has_run_settings(file, job) else (_lines_to_add(file, config, job, gate),)
     audit = Audit("init", scanned.findings, settings.fail_on, init=result, input_unknowns=unknowns)
     if placed.lock.label_map is None:

@@ -122,7 +122,7 @@ def start_job(command: str, paths: Paths, file: _File, options: dict[str, Any], 
     given = read_values(options, options_of(command))
     if sizes := {hyphenated(name): given.pop(name) for name in ("min_points", "max_points") if name in given}:
         given["thresholds"] = given.pop("thresholds", {}) | sizes
-    chosen = merge_settings(file.values if file else {}, given)
+    chosen = merge_settings(file.values if file else {}, given, is_locked=bool(file and locks.lock_beside(file.path)))
     chosen["paths"] = read_values({"paths": paths}, OPTIONS).get("paths") or chosen.get("paths", ())
     settings, place = Settings(**chosen), file.path if file else None
     return Job(

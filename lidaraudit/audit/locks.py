@@ -47,11 +47,13 @@ class PlacedLock:
         return "--spt", str(self.checkout(config)), "--python", os.path.expanduser(self.lock.python)  # noqa: PTH111
 
 
+def lock_beside(settings_file: Path) -> Path | None:
+    return file if os.path.lexists(file := settings_file.with_name(LOCK_FILE)) else None
+
+
 def stored_lock(settings_file: Path | None) -> PlacedLock | None:
-    """The lock beside the settings file."""
-    if settings_file is None or not os.path.lexists(file := settings_file.with_name(LOCK_FILE)):
-        return None
-    return PlacedLock(read_lock(file), file.parent, file)
+    file = settings_file and lock_beside(settings_file)
+    return PlacedLock(read_lock(file), file.parent, file) if file else None
 
 
 def is_for_another_dataset(placed: PlacedLock, tree: dict[str, Any]) -> bool:
@@ -64,16 +66,16 @@ def changes_since(placed: PlacedLock, tree: dict[str, Any], settings: Settings, 
     """A sentence on what has changed since the lock was written. Empty when it is up to date."""
     from lidaraudit.spt.lock import changes
 
-    lock, sources = placed.lock, placed.lock.sources
+    lock, sources, checkout = placed.lock, placed.lock.sources, placed.checkout(settings.config)
     keys = changes.changed_settings(lock, tree)
     if settings.paths:  # The user says where the data is, so it does not matter where the config puts it.
         keys = [key for key in keys if key != changes.DATA_DIR]
     changed = [
         *(f"datamodule.{key}" for key in keys),
-        *changes.changed_files(sources.checkout, placed.checkout(settings.config)),
+        *changes.changed_files(sources.checkout, checkout),
         *(changes.changed_files(sources.data_folder, root) if root else ()),
         *(file for file in changes.changed_files(sources.elsewhere, Path()) if os.path.lexists(file)),
-        *(f"the environment variable {name}" for name in changes.changed_variables(lock)),
+        *(f"the environment variable {name}" for name in changes.changed_variables(lock, checkout)),
     ]
     return (
         f"{placed.file} is out of date: {joined(changed, _CHANGES_SHOWN)} changed since it was written."
@@ -148,6 +150,9 @@ def contradictions(settings: Settings, chosen: Mapping[str, Any], lock: Lock) ->
     if behaviour.batching != "custom" and settings.drop_last != behaviour.drop_last:
         seen, flag = ("drops", "--drop-last") if behaviour.drop_last else ("keeps", "--no-drop-last")
         yield Unknown(f"Your SPT {seen} the short last batch, and this run did not.", "Judge the run as it is", (flag,))
+    if behaviour.batching not in ("custom", settings.batching):
+        reason = f"Your SPT makes its batches in the order {behaviour.batching}, and this run in {settings.batching}."
+        yield Unknown(reason, "Judge the run as it is", ("--batching", behaviour.batching))
     if settings.keeps_links and behaviour.keeps_links is False:
         yield Unknown(
             "Your SPT loses links between levels, and this run did not.",

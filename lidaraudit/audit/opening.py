@@ -130,6 +130,8 @@ def _with_dataset(job: Job) -> Job:
         dataset = dataset.noting(*locks.unverified(placed.lock, config))
     else:
         dataset = discover(settings.paths, config=config, **choices)
+        if not placed and not job.live and job.settings_file and (unused := locks.lock_beside(job.settings_file)):
+            dataset = dataset.noting(f"{unused} was not used, since this config names another datamodule.")
         if placed and whole_run:
             dataset = dataset.noting("These files were given in place of those that your dataset class lists.")
         if config and config.prepare_only_test and job.command != "scan":

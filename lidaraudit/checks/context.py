@@ -148,6 +148,13 @@ class CheckContext:
                 counts[label if 0 <= label < (self.num_classes or 0) else VOID] += count
         return counts
 
+    def kept_points(self, facts: TileFacts) -> int:
+        """A tile's points, less those that the user's reader leaves out."""
+        labels = self.label_map
+        return facts.points - sum(
+            n for code, n in facts.classes.items() if labels and labels.knows(code) and labels[code] == DROPPED
+        )
+
     def class_name(self, label: int) -> str:
         """The user's name for a training id, where there is one. Void is marked."""
         names = dict(enumerate(self.settings.class_names))

@@ -107,8 +107,9 @@ def empty_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
 
     Preprocessing stops with `min_samples may not be larger than number of samples`.
     """
-    if tile.facts.points < FEWEST_POINTS:
-        yield Problem(f"The tile has {counted(tile.facts.points, 'point')}; SPT needs at least {FEWEST_POINTS}.")
+    if (kept := context.kept_points(tile.facts)) < FEWEST_POINTS:
+        which = " that your reader keeps" if kept < tile.facts.points else ""
+        yield Problem(f"The tile has {counted(kept, 'point')}{which}; SPT needs at least {FEWEST_POINTS}.")
 
 
 @Check(

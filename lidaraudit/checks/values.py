@@ -49,9 +49,9 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     or below 0. Without a config, it is the highest id of a label map that is given as a list.
     """
     facts, most = tile.facts, context.thresholds.void_share
-    if tile.split == "test" or facts.points < FEWEST_POINTS:
+    if tile.split == "test" or (kept := context.kept_points(facts)) < FEWEST_POINTS:
         return
-    void = context.train_ids(facts.classes)[VOID] / facts.points
+    void = context.train_ids(facts.classes)[VOID] / kept
     if void > most:
         yield Problem(f"{void:.1%} of the points map to void; the limit is {most:.1%}.", "classification")
 

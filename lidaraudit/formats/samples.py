@@ -17,6 +17,7 @@ from lidaraudit.formats.tiles import is_ply, open_regular
 SAMPLE_POINTS = 200
 USUAL_CODES = 256
 
+_UNDESCRIBED = "ExtraBytes"
 _WIDER_FORMAT = {0: 6, 1: 6, 2: 7, 3: 7, 4: 9, 5: 10}  # the older formats have five bits for the class
 
 
@@ -68,10 +69,14 @@ class PlySample:
 def cut_samples(folder: Path, tile: Path) -> list[Path]:
     """Write the first points of a tile into `folder`, with the form that holds the most codes first.
 
-    It runs in a worker, since a damaged tile can hang or kill its decoder. Raises `UnreadableError`.
+    It runs in a worker, since a damaged tile can hang or kill its decoder. Raises `UnreadableError`, also when a sample
+    cannot be read and copied in its turn.
     """
     with blaming_the_file():
-        return list(_cut_ply(folder, tile) if is_ply(tile) else _cut_las(folder, tile))
+        files = list(_cut_ply(folder, tile) if is_ply(tile) else _cut_las(folder, tile))
+        for sample in map(open_sample, files):
+            sample.write(sample.classes, folder / f"copy{tile.suffix}")
+        return files
 
 
 def open_sample(file: Path) -> TileSample:
@@ -82,7 +87,11 @@ def _cut_las(folder: Path, path: Path) -> Iterator[Path]:
     with open_las(path) as tile:
         header, records = tile.header, next(iter(tile.records()))[:SAMPLE_POINTS].copy()
     header.vlrs = [vlr for vlr in header.vlrs if vlr.user_id != "copc"]
+    header.version = max(header.version, laspy.header.Version(1, 1))  # laspy cannot write LAS 1.0
     forms = [laspy.LasData(header, laspy.PackedPointRecord(records, header.point_format))]
+    # laspy makes this field for bytes that no record describes, and cannot read a file in which it has described them.
+    if _UNDESCRIBED in header.point_format.extra_dimension_names:
+        forms[0].remove_extra_dim(_UNDESCRIBED)
     if wider := _WIDER_FORMAT.get(header.point_format.id):  # Other tiles of the dataset may have the newer formats.
         forms.insert(0, laspy.convert(forms[0], point_format_id=wider, file_version="1.4"))
     for number, content in enumerate(forms):

@@ -112,4 +112,6 @@ class InitResult:
     lock: Lock
     files: tuple[Path, ...]
     overrides: tuple[str, ...]
+    kept_overrides: tuple[str, ...]
+    """Those of them that came from the settings file, and not from this command."""
     next_command: tuple[str, ...]

@@ -76,7 +76,7 @@ def load_settings(file: Path) -> SettingsFile:
     return SettingsFile(file, values)
 
 
-def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any], *, is_locked: bool = False) -> dict[str, Any]:
     """A file's values with those given directly, which win. Tables, harmless names and overrides merge by entry."""
     merged = {**stored, **given}
     for name in stored.keys() & given.keys():
@@ -86,7 +86,9 @@ def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     if "ignore" not in given:
         merged["ignore"] = tuple(name for name in stored.get("ignore", ()) if name not in given.get("select", ()))
     # The file's overrides were written for the file's config, and would quietly change another.
-    same_config = "config" not in stored or _is_same_config(stored["config"], merged["config"])
+    same_config = "config" not in stored or stored["config"].resolve() == merged["config"].resolve()
+    # With a lock, another folder is the same checkout at another place. The lock itself finds out if it is not.
+    same_config = same_config or (is_locked and _is_config_folder(merged["config"]))
     replaced = {_override_key(override) for override in given.get("overrides", ())}
     kept = [each for each in stored.get("overrides", ()) if same_config and _override_key(each) not in replaced]
     merged["overrides"] = (*kept, *given.get("overrides", ()))
@@ -98,7 +100,7 @@ def write_run_settings(file: Path, config: str, overrides: Sequence[str]) -> boo
     import tomlkit
 
     source = file.read_text(encoding="utf-8-sig") if os.path.lexists(file) else f"{_SIGNATURE}\n"
-    if not source.startswith(_SIGNATURE):
+    if _SIGNATURE not in source:
         return False
     document = tomlkit.parse(_with_toml_booleans(source))
     section: Any = document.get("tool", {}).get("lidaraudit", document)
@@ -111,10 +113,8 @@ def _with_toml_booleans(source: str) -> str:
     return _PYTHON_BOOLEAN.sub(lambda hit: hit[0].lower() if hit["boolean"] else hit[0], source)
 
 
-def _is_same_config(stored: Path, given: Path) -> bool:
-    """A folder also stands for one that is not on this machine, as in CI, and a checkout for its configs folder."""
-    has_moved = os.path.isdir(given) and not os.path.lexists(stored)  # noqa: PTH112 (Path.is_dir can raise)
-    return has_moved or given.resolve() in (stored.resolve(), stored.resolve() / "configs")
+def _is_config_folder(path: Path) -> bool:
+    return any(os.path.lexists(folder / "train.yaml") for folder in (path, path / "configs"))
 
 
 def _override_key(override: str) -> str:

@@ -48,8 +48,9 @@ class SptCheckout:
         found = sys.executable if python is None else shutil.which(os.path.expanduser(python))  # noqa: PTH111
         if found is None:
             raise AuditError(f"--python is {python}, which is not a program. Give the interpreter that you train with.")
+        folder = folder.resolve() if ".." in folder.parts else folder.absolute()
         # Not resolved: a virtual environment's interpreter is a link, and is known by its own place.
-        return SptCheckout(folder.absolute(), str(Path(found).absolute()))
+        return SptCheckout(folder, str(Path(found).absolute()))
 
 
 class DriverProcess:

@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 
@@ -44,7 +45,7 @@ def test_init_again_writes_the_same_lock_and_keeps_the_users_settings(init):
     first = Path("lidaraudit.lock").read_bytes()
     with Path("lidaraudit.toml").open("a", encoding="utf-8") as file:
         file.write("seed = 7  # ours\ncache = False\n")
-    assert init().status == 0
+    assert "It kept datamodule.trainval=true from the settings file" in init().json["verdict"]
     assert Path("lidaraudit.lock").read_bytes() == first
     init("datamodule.trainval=false")
     text = Path("lidaraudit.toml").read_text(encoding="utf-8")
@@ -223,3 +224,37 @@ def test_a_damaged_lock_is_named(run, old, new, words):
     edit(shutil.copy(STORED, "lidaraudit.lock"), old, new)
     result = run("scan")
     assert (result.status, "lidaraudit.lock" in result.err, words in result.err) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "data.y = torch.tensor(ID2TRAINID[codes])",
+            "data.y = torch.load(path + '.pt') if __import__('os').path.exists(path + '.pt') else None",
+        ),
+        (
+            "np.array(las.xyz), np.array(las.classification)",
+            "las.xyz[las.classification != 7], las.user_data[las.classification != 7] + 2",
+        ),
+    ],
+    ids=["from another file", "from another field, with a filter"],
+)
+def test_no_map_is_stored_for_labels_that_do_not_follow_from_the_codes(init, old, new):
+    edit(DATASET, old, new)
+    init()
+    assert lock()["label_map"] is None
+
+
+@pytest.mark.parametrize("oddity", ["undescribed bytes", "LAS 1.0"])
+def test_odd_tiles_give_a_map_too(init, oddity):
+    edit(DATASET, '".laz"', '".las"')
+    las = laspy.read(raw("town_a", 0, point_format=1))
+    if oddity == "undescribed bytes":
+        las.add_extra_dims([laspy.ExtraBytesParams(name, "f8") for name in "ab"])
+    las.write(file := DATA / "raw" / "town_a.las")
+    content = bytearray(file.read_bytes().replace(b"LASF_Spec", b"elsewhere"))
+    content[25] = 0 if oddity == "LAS 1.0" else content[25]
+    file.write_bytes(content)
+    init()
+    assert lock()["label_map"] == MAP

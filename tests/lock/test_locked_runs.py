@@ -1,6 +1,7 @@
 """Commands that go by a lock: the run that they judge, and when the lock is out of date."""
 
 import shutil
+import sqlite3
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,11 @@ def test_a_flat_raw_folder_has_its_splits_and_unlisted_files_do_not_count(init, 
     (DATA / "raw" / "old.laz").write_bytes(b"half a download")
     put(cloud("old"), "islet")
     init()
-    assert run("gate", *QUICK).json["result"] == "PASS"
+    gate = run("gate", *QUICK).json
+    assert (gate["result"], "does not list were not read: 1, such as" in " ".join(gate["not_checked"])) == (
+        "PASS",
+        True,
+    )
     shutil.copy(DATA / "raw" / "town_a.laz", DATA / "raw" / "t.laz")
     assert found(run("gate", *QUICK)) == {("split-overlap", "t.laz")}
     assert found(run("scan", DATA / "raw")) == {("split-overlap", "t.laz")}
@@ -193,4 +198,53 @@ def test_another_config_is_judged_without_the_lock(init, run):
     from tests.paths import SAMPLE
 
     init()
-    assert "lock" not in run("scan", SAMPLE, "--config", SAMPLE / "config.yaml").json
+    scan = run("scan", SAMPLE, "--config", SAMPLE / "config.yaml").json
+    assert ("lock" in scan, "lidaraudit.lock was not used" in " ".join(scan["not_checked"])) == (False, True)
+
+
+def test_a_change_to_the_dotenv_file_needs_a_refresh_but_its_absence_does_not(init, run):
+    (dotenv := CHECKOUT / ".env").write_text("TRAIN_TILES=town_a\n")
+    edit(DATASET, '["town_a", "town_b"]', "__import__('os').getenv('TRAIN_TILES', 'town_b').split()")
+    init()
+    assert run("scan").status == 0
+    for content in ("TRAIN_TILES=town_b\n", ""):
+        dotenv.write_text(content)
+        assert "TRAIN_TILES changed" in run("scan").json["incomplete"][0]
+    dotenv.unlink()
+    assert run("scan").status == 0
+
+
+def test_files_of_a_checkout_that_is_named_with_dots_or_a_link_move_with_it(run, monkeypatch):
+    with sqlite3.connect(CHECKOUT / "tiles.gpkg") as index:
+        index.execute("create table tiles as select 'town_a' as name")
+    edit(DATASET, "import laspy", "import sqlite3\nfrom pathlib import Path\nimport laspy")
+    query = "sqlite3.connect(Path(__file__).resolve().parents[2] / 'tiles.gpkg').execute('select * from tiles')"
+    edit(DATASET, '["town_a", "town_b"]', f"[name for name, in {query}]")
+    Path("link").symlink_to(CHECKOUT)
+    for checkout in ("link", CHECKOUT / "src" / ".."):
+        run("init", "--spt", checkout)
+        assert ("tiles.gpkg" in lock()["sources"]["checkout"], lock()["sources"]["elsewhere"]) == (True, {})
+
+
+def test_a_key_of_the_users_own_counts_whatever_its_name(init, run):
+    edit(DATASET, "class Survey(BaseDataset):", "class Survey(BaseDataset):\n    load_region = None")
+    init("+datamodule.load_region=north")
+    assert "load_region changed" in run("scan", "--set", "+datamodule.load_region=south").json["incomplete"][0]
+
+
+def test_a_tile_of_which_the_reader_keeps_nothing_is_empty(init, run):
+    edit(
+        DATASET, "        data = Data(", "        xyz, codes = xyz[codes != 7], codes[codes != 7]\n        data = Data("
+    )
+    raw("town_b", 1, classification=7)
+    init()
+    assert found(run("scan")) == {("empty-tile", "town_b.laz")}
+
+
+def test_the_overrides_follow_the_checkout_to_another_place(run, monkeypatch):
+    shutil.copytree(CHECKOUT, "copy")
+    monkeypatch.chdir(CHECKOUT)
+    run("init", "--spt", ".", "--set", "datamodule.trainval=true")
+    for config in ("configs", "../copy"):
+        assert run("replay", "--config", config).json["replay"]["batches"] == 15
+    assert "in the order shuffle" in run("replay", "--batching", "sequential").json["incomplete"][0]

@@ -19,6 +19,8 @@ def describe_lock(audit: Audit) -> Part:
     lock = result.lock
     clouds = ", ".join(f"{len(listed):,} {split}" for split, listed in lock.splits.items())
     verdict = [f"Wrote {' and '.join(map(str, result.files))}.", f"Your SPT lists these clouds: {clouds}."]
+    if result.kept_overrides:
+        verdict.append(f"It kept {shell(result.kept_overrides)} from the settings file. To drop one, delete it there.")
     run = [
         ("Data folder", lock.data_folder),
         ("Overrides", shell(result.overrides)),

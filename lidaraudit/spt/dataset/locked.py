@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,6 +90,9 @@ def locked_dataset(
     if cloud_list:
         dataset = selection.apply_list(dataset, dataset.clouds, cloud_list, config)
         unmade = [file for file in unmade if file.split != "train" and parse_cloud_id(file.id)[0] not in dataset.unused]
+    if unlisted := [name for name in _tiles_beside(root, lock) if _is_in(place, name)]:
+        example = f"{len(unlisted):,}, such as {root / min(unlisted)}"
+        dataset = dataset.noting(f"Tiles that this run does not list were not read: {example}.")
     if foreign:
         dataset = dataset.noting(f"Raw tiles that only your own reader knows were not scanned: {len(foreign):,}.")
     unknowns = [*(_not_preprocessed(unmade, dataset.hash) if whole_run else ()), *_unread(foreign & pending, root)]
@@ -106,6 +110,15 @@ def _listed(lock: Lock, config: TrainingConfig, hash_name: str | None) -> Iterat
 def _listed_files(lock: Lock) -> list[str]:
     clouds = (each for split in lock.splits.values() for each in split)
     return [name for each in clouds for name in (each.raw, each.cloud) if name and not name.startswith("/")]
+
+
+def _tiles_beside(root: Path, lock: Lock) -> Iterator[str]:
+    """The tiles that the lock does not list, in the folders of those that it does."""
+    raws = {each.raw for clouds in lock.splits.values() for each in clouds if each.raw} | set(lock.other_raw_files)
+    for folder in {name.rpartition("/")[0] for name in raws}:
+        with suppress(OSError):
+            names = (f"{folder}/{name}" for name in os.listdir(root / folder) if not name.startswith("."))  # noqa: PTH208
+            yield from (name for name in names if name.lower().endswith(TILE_SUFFIXES) and name not in raws)
 
 
 def _holds_any(root: Path, names: Sequence[str]) -> bool:

@@ -34,8 +34,9 @@ class InputRecorder:
         self.variables: dict[str, str | None] = {}
         sys.addaudithook(self._on_event)
         # Python raises no audit event for these.
-        for owner, name in ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file")):
-            setattr(owner, name, self._noting_path(getattr(owner, name)))
+        for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
+            for name in names:
+                setattr(owner, name, self._noting_path(getattr(owner, name)))
         environment: Any = type(os.environ)
         environment.__getitem__ = self._noting_variable(environment.__getitem__)
 
@@ -86,12 +87,13 @@ class InputRecorder:
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if event in ("open", "os.listdir", "os.scandir") and not writes:
+        if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect") and not writes:
             self._note(arguments[0])
 
     def _noting_path(self, test: Callable[..., bool]) -> Callable[..., bool]:
         def noting(path: Any, **options: Any) -> bool:
-            if not (found := test(path, **options)):  # One that is there will be listed or read, if it matters.
+            # One that is there will be listed or read, if it matters.
+            if not (found := test(path, **options)) and not os.path.lexists(path):
                 self._note(path)
             return found
 

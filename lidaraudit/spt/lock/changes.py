@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lidaraudit.errors import AuditError
 from lidaraudit.results.lock import Lock, Sources
 from lidaraudit.spt.config.interpolation import ConfigTree, ConfigValueError, Key, dotted
 from lidaraudit.spt.lock.file import from_home, located
@@ -19,18 +20,22 @@ ABSENT = "absent"
 
 _MAX_HASHED_BYTES = 16_000_000  # a larger file is data, and goes by its size
 _MAX_VALUE_LENGTH = 80
+_FROM_DOTENV = " in .env"
 # lidaraudit reads these from the config on every run, and they change neither the clouds' names nor their labels.
 _READ_AFRESH = re.compile(
-    r"(on_device_)?(train|val|test)_transforms?|(point|segment)_\w*(load|save)_keys|(load|save)_\w+"
-    r"|nano|in_memory|non_blocking|tta_\w+|dataloader\.(batch_size|pin_memory)"
+    r"(on_device_)?(train|val|test)_transforms?|(point|segment)_(load|save|no_save)_keys"
+    r"|save_(y_to_csr|pos_dtype|fp_dtype|rgb_to_byte)|load_(non_fp_to_long|rgb_to_float|full_res_idx)"
+    r"|nano|in_memory|non_blocking|tta_(runs|val)|dataloader\.(batch_size|pin_memory)"
 )
 
 
 def sources_of(paths: Iterable[str], variables: Mapping[str, str | None], checkout: Path, data: Path) -> Sources:
     sources = Sources()
+    # The data folder is usually inside the checkout, so it is tried first. The user's code may have resolved links.
+    places = ((data, sources.data_folder), (checkout, sources.checkout))
+    homes = [(home, checksums) for folder, checksums in places for home in (folder, folder.resolve())]
     for path in map(Path, paths):
-        # The data folder is usually inside the checkout, so it is tried first.
-        for home, checksums in ((data, sources.data_folder), (checkout, sources.checkout)):
+        for home, checksums in homes:
             if path.is_relative_to(home):
                 checksums[path.relative_to(home).as_posix()] = _checksum(path)
                 break
@@ -38,7 +43,10 @@ def sources_of(paths: Iterable[str], variables: Mapping[str, str | None], checko
             sources.elsewhere[from_home(path)] = _checksum(path)
     # A variable that holds a path says where things are, which may differ between machines.
     named = {name: value for name, value in sorted(variables.items()) if not (value and os.path.isabs(value))}  # noqa: PTH117
-    sources.environment.update({name: _variable_checksum(value) for name, value in named.items()})
+    in_file = _dotenv(checkout) or {}
+    for name, value in named.items():
+        mark = _FROM_DOTENV if value is not None and in_file.get(name) == value else ""
+        sources.environment[name] = _variable_checksum(value) + mark
     return sources
 
 
@@ -72,11 +80,26 @@ def changed_files(checksums: Mapping[str, str], home: Path) -> list[Path]:
     return [located(name, home) for name, checksum in checksums.items() if _checksum(located(name, home)) != checksum]
 
 
-def changed_variables(lock: Lock) -> Iterator[str]:
+def changed_variables(lock: Lock, checkout: Path) -> Iterator[str]:
     """One that is not set here says nothing, since training may run in another shell or on another machine."""
+    in_file = _dotenv(checkout) if lock.sources.environment else None
     for name, checksum in lock.sources.environment.items():
-        if name in os.environ and _variable_checksum(os.environ[name]) != checksum:
+        value = os.environ.get(name, (in_file or {}).get(name))
+        is_known = value is not None or (in_file is not None and checksum.endswith(_FROM_DOTENV))
+        if is_known and _variable_checksum(value) != checksum.removesuffix(_FROM_DOTENV):
             yield name
+
+
+def _dotenv(checkout: Path) -> dict[str, str | None] | None:
+    """The variables of the checkout's `.env`, which SPT loads. None when it has none, as is usual in CI."""
+    from dotenv import dotenv_values
+
+    if not os.path.isfile(file := checkout / ".env"):  # noqa: PTH113 (Path.is_file can raise)
+        return None
+    try:
+        return dotenv_values(file)
+    except (OSError, UnicodeDecodeError) as error:
+        raise AuditError(f"Cannot read {file}: {error}.") from None
 
 
 def _checksum(path: Path) -> str:

@@ -57,8 +57,9 @@ class ReaderTrials:
     def _answers(self, sample: TileSample, known: np.ndarray, alone: _Result, real: _Result) -> ReaderAnswers:
         """`alone` is what the reader made of the `known` half, and `real` of the sample as it is."""
         scale = _scale(sample.positions[: len(known)], alone)
-        if alone["type"] is None:  # It reads no labels.
-            return ReaderAnswers({OTHER_CODES: "void"}, ReaderTrial(USUAL_CODES, None, scale))
+        if alone["type"] is None:  # For inference it may read no labels. For training they must be in another file.
+            unread: dict[str, CodeOutcome] = {OTHER_CODES: "void"}
+            return ReaderAnswers(unread if self.split == "test" else None, ReaderTrial(USUAL_CODES, None, scale))
         codes = list(dict.fromkeys([*sample.codes, *sample.classes.tolist()]))
         results = self._read(sample, [np.concatenate([known, np.full(len(known), code)]) for code in codes])
         outcomes = {
@@ -67,7 +68,9 @@ class ReaderTrials:
         }
         expected = {outcomes[code] for code in sample.classes.tolist()} - {"dropped"}
         seen = {"raises"} if "error" in real else set(map(self._named, _counts(real)))
-        follows_codes = None not in outcomes.values() and len(set(outcomes.values())) > 1 and seen <= expected
+        # With one label for every code, the labels come from another field, which is constant in this sample.
+        labels = set(outcomes.values()) - {"dropped", "raises"}
+        follows_codes = None not in labels and len(labels) > 1 and seen <= expected
         return ReaderAnswers(
             _shortest(outcomes, sample.codes.stop) if follows_codes else None,
             ReaderTrial(sample.codes.stop, alone["type"], scale),
