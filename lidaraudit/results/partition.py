@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lidaraudit.results.scan import Footprint
+from lidaraudit.wording import commonest
+
+if TYPE_CHECKING:
+    import numpy as np
 
 PreprocessingCause = Literal[
     "no-points",
@@ -124,3 +129,111 @@ class TilePartition:
     unchecked: str = ""
     """Why some or all of them are missing, as a clause: the tile is damaged, or there is too little memory."""
     cached: bool = False
+
+
+RECOMMENDED_RATIOS = ((30.0, 50.0), (3.0, 10.0))
+"""The shrink ratios that SPT's author aims at: from level 0 to 1, and at each level after that."""
+
+
+def recommended_ratio(level: int) -> tuple[float, float]:
+    return RECOMMENDED_RATIOS[level > 1]
+
+
+def is_recommended(level: int, ratio: float) -> bool:
+    low, high = recommended_ratio(level)
+    return low <= ratio <= high
+
+
+@dataclass(frozen=True)
+class PartitionFigures:
+    """The totals of some sub-tiles, windows or stored clouds. Those that fail are counted, and otherwise left out."""
+
+    count: int
+    failed: int
+    nodes: tuple[int, ...]
+    """From level 0. The rest start at level 1."""
+    edges: tuple[int, ...]
+    ratios: tuple[float | None, ...]
+    """None where no cloud has both levels."""
+    oracle: tuple[Oracle, ...]
+
+    @staticmethod
+    def of(parts: Iterable[SubtilePartition]) -> "PartitionFigures":
+        parts = list(parts)
+        whole = [part for part in parts if part.is_complete]
+        nodes, edges = (
+            tuple(map(sum, zip_longest(*rows, fillvalue=0)))
+            for rows in ([part.nodes for part in whole], [part.edges for part in whole])
+        )
+        ratios, oracle = [], []
+        for level in range(1, len(nodes)):
+            reached = [part for part in whole if level < len(part.nodes)]
+            pairs = [part.nodes[level - 1 : level + 1] for part in reached if part.nodes[level - 1]]
+            above = sum(pair[1] for pair in pairs)
+            ratios.append(sum(pair[0] for pair in pairs) / above if above else None)
+            if scored := [part.oracle[level - 1] for part in reached if level <= len(part.oracle)]:
+                classes = commonest(len(each.labelled) for each in scored)[0]  # a stray cloud may have others
+                oracle.append(Oracle.pooled(each for each in scored if len(each.labelled) == classes))
+        failed = sum(part.failure is not None for part in parts)
+        return PartitionFigures(len(parts), failed, nodes, edges, tuple(ratios), tuple(oracle))
+
+    @property
+    def is_recommended(self) -> bool:
+        return bool(self.ratios) and all(is_recommended(n, ratio or 0) for n, ratio in enumerate(self.ratios, 1))
+
+
+def parts_of(tiles: Iterable[TilePartition]) -> list[SubtilePartition]:
+    return [part for tile in tiles for part in tile.subtiles]
+
+
+@dataclass(frozen=True, eq=False)
+class SuperpointView:
+    """A sample of one cloud's lowest nodes, lowest first, for a picture from above."""
+
+    id: str
+    xy: "np.ndarray"
+    superpoints: "dict[int, np.ndarray]"
+    """By level, the superpoint that each belongs to."""
+
+
+@dataclass(frozen=True)
+class PartitionResult:
+    """What the `partition` command measured."""
+
+    tiles: tuple[TilePartition, ...]
+    """The raw tiles that it got to, in the dataset's order."""
+    clouds: tuple[TilePartition, ...]
+    """The stored clouds, each as a tile of one part. A level that a cloud does not store has 0 nodes."""
+    files_planned: int
+    class_names: tuple[str, ...] = ()
+    view: SuperpointView | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class TunedSetting:
+    """One setting that tuning changes."""
+
+    name: str
+    """Its key in SPT's stock datamodule."""
+    current: Any
+    proposed: Any
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    """The settings that `partition --tune` proposes, and how they compare with the current ones."""
+
+    changes: tuple[TunedSetting, ...]
+    """Empty when the search found nothing better."""
+    current: PartitionFigures
+    proposed: PartitionFigures
+    """Both are of the same points. Their counts also have the smallest and the sparsest sub-tiles."""
+    every_tile: bool
+    """They are of the whole dataset. Otherwise they are of windows that the search did not see."""
+    searched_share: float
+    """Of the dataset's voxels."""
+    notes: tuple[str, ...] = ()
+    """Sentences that say why another setting changes, or why the ratios are not the recommended ones."""
+    overrides: tuple[str, ...] = ()
+    next_command: tuple[str, ...] = ()

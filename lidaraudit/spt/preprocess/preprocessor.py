@@ -118,7 +118,8 @@ class Preprocessor:
                 return replace(divided, recipe=recipe, failure=replace(collapsed, cause="single-thread"))
         return made
 
-    def _run(self, recipe: Recipe) -> Hierarchy:
+    def levels(self, recipe: Recipe) -> Hierarchy:
+        """Only the voxels and the superpoints, without the edges."""
         made = Hierarchy(recipe, self._points.origin * self._points.scale)
         try:
             voxels = self._voxels_for(made)
@@ -126,11 +127,20 @@ class Preprocessor:
             for _ in recipe.cuts:
                 if made.nodes[-1] > 1:
                     made.levels.append(self._next_level(voxels, made))
+        except PreprocessingError as error:
+            made.failure = error.failure
+        return made
+
+    def _run(self, recipe: Recipe) -> Hierarchy:
+        made = self.levels(recipe)
+        if made.failure or made.voxels is None:
+            return made
+        try:
             self.on_step(graph.STEP)
             if not made.levels:
                 raise PreprocessingError(cut_pursuit.STEP, _NO_LEVEL, "one-node", 0, 1)
             for number, (level, settings) in enumerate(zip(made.levels, recipe.graphs, strict=False), 1):
-                shape = (voxels.pos, level.owner, level.nodes.pos, level.boxes)
+                shape = (made.voxels, level.owner, level.nodes.pos, level.boxes)
                 edges, candidates = horizontal_edges(*shape, number, settings, recipe.squared_distances)
                 made.graphs.append(edges)
                 made.candidates.append(candidates)

@@ -114,8 +114,8 @@ class Recipe:
     def with_settings(self, **settings: Any) -> Recipe:
         """A copy with other values, under the names of SPT's stock datamodule.
 
-        It takes the keys of `setting`, each with one value for each level, and "voxel", "ground_threshold",
-        "ground_xy_grid" and "squared_distances".
+        It takes the keys of `setting`, each with one value for each level, and "voxel", "knn_r", "tiling",
+        "ground_threshold", "ground_xy_grid" and "squared_distances".
         """
         recipe = self
         for key, value in settings.items():
@@ -126,11 +126,20 @@ class Recipe:
                 recipe = replace(recipe, **{group: levels})
             elif key in _GROUND and (ground := recipe.voxels.ground):
                 recipe = replace(recipe, voxels=replace(recipe.voxels, ground=replace(ground, **{_GROUND[key]: value})))
-            elif key == "voxel":
-                recipe = replace(recipe, voxels=replace(recipe.voxels, size=float(value)))
+            elif key in _VOXELS:
+                recipe = replace(recipe, voxels=replace(recipe.voxels, **{_VOXELS[key]: float(value)}))  # type: ignore[arg-type]
             else:
                 recipe = replace(recipe, **{key: value})
         return recipe
+
+    def named_settings(self) -> dict[str, Any]:
+        """The values of SPT's own keys among those that `with_settings` takes."""
+        ground = self.voxels.ground
+        return {
+            **{key: getattr(self.voxels, name) for key, name in _VOXELS.items()},
+            **{key: getattr(ground, name) for key, name in _GROUND.items() if ground},
+            **{key: self.setting(key) for key in _PER_LEVEL if key != "pcp_threads"},
+        }
 
 
 _PER_LEVEL = {
@@ -138,3 +147,4 @@ _PER_LEVEL = {
     **{f"graph_{name}": ("graphs", name) for name in ("gap", "k_min", "k_max")},
 }
 _GROUND = {"ground_threshold": "threshold", "ground_xy_grid": "grid"}
+_VOXELS = {"voxel": "size", "knn_r": "knn_r"}

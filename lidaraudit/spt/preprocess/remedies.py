@@ -26,7 +26,7 @@ def find_remedies(
     if failure.cause in ("no-points", "missing-feature"):
         return ()
     if failure.step == "GroundElevation":
-        found = [_first(preprocessor, recipe, _more_ground(recipe), widen=True)]
+        found = [_first(preprocessor, recipe, more_ground(recipe), widen=True)]
     else:
         found = []
         if failure.cause == "single-thread":
@@ -55,7 +55,7 @@ def with_least_gaps(preprocessor: Preprocessor, recipe: Recipe, candidates: int 
     gaps = []
     for level, graph in zip(made.levels, recipe.graphs, strict=True):
         least = max(least_gap(level.boxes, graph.k_max, recipe.squared_distances, candidates), 1e-6) * _GAP_MARGIN
-        gaps.append(graph.gap if least <= graph.gap else _rounded_up(least))
+        gaps.append(graph.gap if least <= graph.gap else rounded_up(least))
     return preprocessor.run(recipe.with_settings(graph_gap=gaps))
 
 
@@ -83,7 +83,8 @@ def _finer(recipe: Recipe, keys: list[str], first_levels: list[int]) -> Iterator
             yield changes
 
 
-def _more_ground(recipe: Recipe) -> Iterator[Changes]:
+def more_ground(recipe: Recipe) -> Iterator[Changes]:
+    """Changes that give the ground fit more candidates, mildest first."""
     ground = recipe.voxels.ground
     assert ground
     on_grid = {"ground_xy_grid": None} if ground.grid else {}
@@ -97,7 +98,7 @@ def _divided(value: float, divisor: int) -> float:
     return math.ceil(value / divisor) if isinstance(value, int) else float(f"{value / divisor:.2g}")
 
 
-def _rounded_up(value: float) -> float:
+def rounded_up(value: float) -> float:
     """To two significant digits."""
     unit = 10.0 ** (math.floor(math.log10(value)) - 1)
     return float(f"{math.ceil(value / unit) * unit:.2g}")

@@ -4,7 +4,7 @@ import copy
 import math
 import tempfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ import psutil
 from lidaraudit.errors import AuditError, UnreadableError, blaming_the_file
 from lidaraudit.formats.tiles import open_tile
 from lidaraudit.parallel.executor import Executor
-from lidaraudit.parallel.workers import MAX_DEFAULT_WORKERS, usable_cores
+from lidaraudit.parallel.workers import MAX_DEFAULT_WORKERS, Item, Result, usable_cores
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.partition import TilePartition
 from lidaraudit.spt.preprocess.cache import PartitionCache
@@ -42,6 +42,8 @@ class _SizedTask:
     """To partition."""
     seconds: float
     memory: int
+    reading: int
+    """The bytes that it takes only to read and cut the tile."""
     logs: Path = Path()
 
 
@@ -106,6 +108,31 @@ class PartitionRunner:
                     progress(STAGE, done, total)
                     yield result
 
+    def map_reading(
+        self, function: Callable[[int | None, Item], Result], items: Sequence[Item], tasks: Callable[[Item], list[TileTask]]
+    ) -> Generator[tuple[Item, Result | UnreadableError], None, None]:
+        """Run other work on tiles within the same budget. `tasks` gives what an item reads, one tile after another.
+
+        `function` takes a worker's bytes and an item.
+        """
+        sized = {id(item): [self._sized(task) for task in tasks(item)] for item in items}
+        most = max((each.reading for group in sized.values() for each in group), default=1)
+        executor, memory = self._sharing(min(max(self._memory // most, 1), self._workers))
+        return executor.map_files(
+            partial(function, memory),
+            items,
+            lambda item: tasks(item)[0].path,
+            lambda item: sum(map(_timeout, sized[id(item)])),
+        )
+
+    def _sharing(self, workers: int) -> tuple[Executor, int | None]:
+        """An executor with this many local workers, and the bytes of each."""
+        if self._executor.is_remote:
+            return self._executor, self._remote_memory
+        executor = copy.copy(self._executor)
+        executor.workers = workers
+        return executor, self._memory // workers
+
     def _run_groups(
         self, groups: dict[int, list[_SizedTask]]
     ) -> Generator[tuple[_SizedTask, TilePartition], None, None]:
@@ -122,10 +149,7 @@ class PartitionRunner:
                     yield each, result
 
     def _run_group(self, group: list[_SizedTask], workers: int) -> Iterator[tuple[_SizedTask, TilePartition]]:
-        executor, memory = self._executor, self._remote_memory
-        if not executor.is_remote:
-            executor, memory = copy.copy(executor), self._memory // workers
-            executor.workers = workers
+        executor, memory = self._sharing(workers)
         work = partial(_work, self._order, memory)
         replies = executor.map_files(work, group, lambda each: each.task.path, _timeout)
         with closing(replies):
@@ -167,9 +191,10 @@ class PartitionRunner:
         points = min(count * len(parts) // subtiles, count) if task.points is None else task.points
         held = count if any(isinstance(part, int) for part in parts) else points
         largest = min(2 * points // max(len(parts), 1), points)  # parts are uneven
-        memory = max(held * PEAK_BYTES_PER_POINT, held * BYTES_PER_POINT + partition_bytes(largest))
+        reading = held * PEAK_BYTES_PER_POINT
+        memory = max(reading, held * BYTES_PER_POINT + partition_bytes(largest))
         seconds = points / POINTS_PER_SECOND + count / READ_PER_SECOND
-        return _SizedTask(task, then, max(points, 1), seconds, WORKER_BYTES + memory)
+        return _SizedTask(task, then, max(points, 1), seconds, WORKER_BYTES + memory, WORKER_BYTES + reading)
 
 
 def _timeout(each: _SizedTask) -> float:

@@ -21,9 +21,9 @@ from lidaraudit.spt.preprocess.task import PartitionOrder, TileTask
 from lidaraudit.storage import changed, draft_beside, stamp
 
 
-def read_parts(path: Path, recipe: Recipe, parts: Sequence[TilePart]) -> Iterator[RawPoints]:
+def read_parts(path: Path, recipe: Recipe, parts: Sequence[TilePart], memory: int | None = None) -> Iterator[RawPoints]:
     """The points of each sub-tile or window, from one reading of the tile. Raises `UnreadableError`."""
-    return _cut(_read(path, recipe, parts, None), recipe, parts)
+    return _cut(_read(path, recipe, parts, memory), recipe, parts)
 
 
 def partition_tile(order: PartitionOrder, task: TileTask, logs: Path, memory: int | None) -> tuple[str, TilePartition]:
