@@ -98,15 +98,27 @@ def read_config(tree: dict[Any, Any], path: Path, overrides: Sequence[str]) -> T
 
 def override_for(config: TrainingConfig, generation: int, step: int, parameter: str, value: float) -> str:
     """The override that sets a parameter of a training step. If it refers to another key, that key is set."""
-    tree, written = ConfigTree(compose(config.source, config.overrides)), config.chains["train"][step]
-    chains = [key for name, key in dict(tree.children(("datamodule",)) or ()).items() if name in _TRAIN_CHAIN_KEYS]
+    return f"{_parameter_key(config, _TRAIN_CHAIN_KEYS, config.chains['train'], generation, step, parameter)}={value:g}"
+
+
+def pre_transform_key(config: TrainingConfig, generation: int, step: int, parameter: str) -> str:
+    """As `override_for`, for a step of `pre_transform`: the part of the override before its equals sign."""
+    names = ("pre_transform", "pre_transforms")
+    return _parameter_key(config, names, config.pre_transform, generation, step, parameter)
+
+
+def _parameter_key(
+    config: TrainingConfig, names: Sequence[str], steps: Sequence[Step], generation: int, step: int, parameter: str
+) -> str:
+    tree, written = ConfigTree(compose(config.source, config.overrides)), steps[step]
+    chains = [key for name, key in dict(tree.children(("datamodule",)) or ()).items() if name in names]
     entry = tree.source((*[key for key in chains if tree.children(key) is not None][-1], step))
-    position = list(signature_of(written.name, generation) or ()).index(parameter)
-    if position < len(written.lparams):
-        return f"{dotted(tree.source((*entry, 'lparams', position)))}={value:g}"
+    by_position = list(signature_of(written.name, generation) or ())[: len(written.lparams)]
+    if parameter in by_position:
+        return dotted(tree.source((*entry, "lparams", by_position.index(parameter))))
     if parameter in written.params:
-        return f"{dotted(tree.source((*entry, 'params', parameter)))}={value:g}"
-    return f"++{dotted((*entry, 'params', parameter))}={value:g}"
+        return dotted(tree.source((*entry, "params", parameter)))
+    return f"++{dotted((*entry, 'params', parameter))}"
 
 
 def _training_config(reader: _ValueReader, path: Path, overrides: tuple[str, ...]) -> TrainingConfig:
