@@ -38,6 +38,7 @@ __all__ = [
     "fix",
     "gate",
     "init",
+    "partition",
     "render",
     "replay",
     "reproduce",
@@ -79,6 +80,24 @@ def scan(
     """Check raw tiles, preprocessed clouds and the config."""
     job = start_job("scan", paths, settings, options, progress)
     return _run(job, partial(run_scan, update_baseline=update_baseline), spt, python, scheduler, on_device=False)
+
+
+def partition(
+    paths: Paths = (),
+    *,
+    tune: bool = False,
+    settings: PathLike | SettingsFile | None = None,
+    progress: Progress = quiet,
+    scheduler: str | None = None,
+    **options: Any,
+) -> Audit:
+    """Partition every raw tile, and measure every stored cloud. With `tune`, search for better settings instead."""
+    from lidaraudit.audit.partition import run_partition  # these load numpy, which a cached scan does without
+
+    job, work = start_job("partition", paths, settings, options, progress), run_partition
+    if tune:
+        from lidaraudit.audit.tuning import run_tuning as work
+    return _run(job, work, None, None, scheduler, on_device=False)
 
 
 def replay(

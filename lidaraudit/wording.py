@@ -51,6 +51,12 @@ def how_often(rate: float, unit: str) -> str:
     return f"about once in {counted(round(float(f'{1 / rate:.2g}')), unit)}"
 
 
+def duration(seconds: float) -> str:
+    """A rough time, such as "about 3 minutes"."""
+    size, unit = (3600, "hour") if seconds >= 7200 else (60, "minute") if seconds >= 120 else (1, "second")
+    return f"about {counted(max(round(seconds / size), 1), unit)}"
+
+
 def coordinates(point: Sequence[float]) -> str:
     return ", ".join(f"{axis} {value:.1f}" for axis, value in zip("xyz", point, strict=False))
 

@@ -54,7 +54,8 @@ class Job:
     @property
     def judges_training(self) -> bool:
         """Whether the verdict is about a whole training run, and not just the files that were given."""
-        return self.command not in ("scan", "init") and not (self.command == "gate" and self.settings.scan_only)
+        scan_only = self.command == "gate" and self.settings.scan_only
+        return self.command not in ("scan", "init", "partition") and not scan_only
 
     @property
     def lacks_clouds(self) -> bool:

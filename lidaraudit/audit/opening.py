@@ -51,6 +51,12 @@ def with_data_named(job: Job, lock: PlacedLock | None) -> Job:
     return replace(job, settings=evolve(job.settings, paths=(lock.data_folder,)))
 
 
+def init_command(job: Job, stored: PlacedLock, options: dict[str, Any]) -> tuple[str, ...]:
+    """The command that writes the job's lock again, with these options."""
+    file = () if job.settings_file == own_settings() else ("--settings", str(job.settings_file))
+    return ("lidaraudit", "init", *stored.spt_flags(job.settings.config), *flag_words(options), *file)
+
+
 def _with_config(job: Job, spt: SptCheckout | None, stack: ExitStack) -> Job:
     """The job with its config and its lock. With `spt`, that is a new lock, and not the stored one."""
     settings, stored = job.settings, None if spt else locks.stored_lock(job.settings_file)
@@ -100,9 +106,7 @@ def _staleness(job: Job, stored: PlacedLock, tree: dict[str, Any]) -> Unknown | 
         options["overrides"] = tuple(locks.overrides_that_count(stored.lock, job.settings, options["overrides"]))
     if place and absolute(place.root) != absolute(stored.data_folder):
         options["overrides"] = (*options.get("overrides", ()), f"datamodule.data_dir='{absolute(place.root).parent}'")
-    file = () if job.settings_file == own_settings() else ("--settings", str(job.settings_file))
-    command = ("lidaraudit", "init", *stored.spt_flags(job.settings.config), *flag_words(options), *file)
-    return Unknown(reason, "Refresh it, on a machine that can run your SPT", command=command)
+    return Unknown(reason, "Refresh it, on a machine that can run your SPT", command=init_command(job, stored, options))
 
 
 def _with_dataset(job: Job) -> Job:

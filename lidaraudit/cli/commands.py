@@ -97,6 +97,22 @@ scan = api_command(
     _SCHEDULER,
 )
 
+partition = api_command(
+    "partition",
+    """Run SPT's preprocessing on every raw tile, and score the superpoints.
+
+    Finds the tiles on which it would fail, and gives nodes, edges, shrink ratios and the oracle mIoU of each level.
+    Stored clouds get the same figures. A run that was stopped resumes from the cache.
+    """,
+    *options("partition"),
+    click.Option(
+        ["--tune"],
+        is_flag=True,
+        help="Search for the pcp_regularization, pcp_cutoff and graph_gap that suit the tiles.",
+    ),
+    _SCHEDULER,
+)
+
 replay = api_command(
     "replay",
     """Find the batches that would crash training.
@@ -198,4 +214,4 @@ def checks(name: str | None, style: str) -> None:
     show_checks(name, style)
 
 
-COMMANDS = (init, scan, replay, reproduce, risk, gate, guard, fix, retile, checks)
+COMMANDS = (init, scan, partition, replay, reproduce, risk, gate, guard, fix, retile, checks)

@@ -21,24 +21,30 @@ from lidaraudit.report.text import Terminal
 from lidaraudit.results.audit import Audit, Verdict
 from lidaraudit.settings.file import find_settings, load_settings
 from lidaraudit.settings.options import CASES_FOLDER, options_of
+from lidaraudit.wording import duration
 
 MAX_WIDTH = 120
 LOG_SECONDS = 15.0
+_PACE_SECONDS = 3600.0  # over which a bar takes its pace: one tile can take minutes
 
 
 class LogProgress:
-    """Shows progress in a log: a plain line when a stage starts, and then one every `LOG_SECONDS`."""
+    """Shows progress in a log: a plain line when a stage starts, and then one every `LOG_SECONDS`.
+
+    Later lines have the time left, at the stage's pace so far.
+    """
 
     def __init__(self) -> None:
-        self._stages: set[str] = set()
+        self._stages: dict[str, tuple[float, int]] = {}
         self._shown = 0.0
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now = time.monotonic()
         if stage not in self._stages or now - self._shown >= LOG_SECONDS:
-            self._stages.add(stage)
+            began, first = self._stages.setdefault(stage, (now, done))
             self._shown = now
-            write(f"{stage}: {done:,} of {total:,}\n", sys.stderr)
+            left = f"; {duration((now - began) * (total - done) / (done - first))} left" if first < done < total else ""
+            write(f"{stage}: {done:,} of {total:,}{left}\n", sys.stderr)
 
 
 def run_and_report(command: str, style: str, html: str | None, **flags: Any) -> Status:
@@ -104,7 +110,8 @@ def show_progress() -> Iterator[Progress]:
         progress.TextColumn("{task.completed:,} of {task.total:,}"),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, console=terminal, transient=True, speed_estimate_period=_PACE_SECONDS) as bar:
         tasks: dict[str, progress.TaskID] = {}
 
         def advance(stage: str, done: int, total: int) -> None:

@@ -14,6 +14,7 @@ from lidaraudit.report.document import Fields
 from lidaraudit.report.parts import compose
 from lidaraudit.report.parts.replay import case_fields, consequence, failure_phrase, step_table
 from lidaraudit.report.plots import centre_maps, dataset_charts, footprint_maps
+from lidaraudit.report.superpoints import superpoint_pictures
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.replay import Case, StepCounts
 from lidaraudit.wording import counted, printable, shell
@@ -34,6 +35,8 @@ def as_html(audit: Audit) -> str:
     environment.filters |= {"shell": shell, "counted": counted, "kind": lambda block: type(block).__name__}
     files = audit.scan.files if audit.scan else ()
     charts = dataset_charts(audit.scan) if audit.scan else ()
+    view = audit.partition.view if audit.partition else None
+    pictures = superpoint_pictures(view) if view else ()
     return environment.get_template("page.html").render(
         version=__version__,
         report=compose(audit),
@@ -43,6 +46,7 @@ def as_html(audit: Audit) -> str:
         centre_maps=centre_maps(audit.risk) if audit.risk else [],
         unmapped=sum(file.footprint is None for file in files),
         charts=[(title, _data_url("image/svg+xml", svg)) for title, svg in charts],
+        superpoints=[(view and view.id, level, _data_url("image/png", png)) for level, png in pictures],
         cases=_cases(audit),
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from lidaraudit.errors import Status
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.lock import InitResult
+from lidaraudit.results.partition import PartitionResult, TuningResult
 from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.replay import ReplayResult, Reproduction
 from lidaraudit.results.risk import RiskResult
@@ -72,6 +73,8 @@ class Audit:
     repair: FixResult | None = None
     retiling: RetileResult | None = None
     init: InitResult | None = None
+    partition: PartitionResult | None = None
+    tuning: TuningResult | None = None
     ignored: tuple[Finding, ...] = ()
     """Set aside by per-path ignores."""
     baseline: BaselineUse | None = None

@@ -208,6 +208,7 @@ class PartitionResult:
     class_names: tuple[str, ...] = ()
     view: SuperpointView | None = None
     seconds: float = 0.0
+    tune_command: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -92,8 +92,8 @@ def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         or not stored["config"].exists()
         or stored["config"].resolve() == merged["config"].resolve()
     )
-    replaced = {_override_key(override) for override in given.get("overrides", ())}
-    kept = [each for each in stored.get("overrides", ()) if same_config and _override_key(each) not in replaced]
+    replaced = {override_key(override) for override in given.get("overrides", ())}
+    kept = [each for each in stored.get("overrides", ()) if same_config and override_key(each) not in replaced]
     merged["overrides"] = (*kept, *given.get("overrides", ()))
     return merged
 
@@ -116,7 +116,7 @@ def _with_toml_booleans(source: str) -> str:
     return _PYTHON_BOOLEAN.sub(lambda hit: hit[0].lower() if hit["boolean"] else hit[0], source)
 
 
-def _override_key(override: str) -> str:
+def override_key(override: str) -> str:
     return override.partition("=")[0].strip()
 
 

@@ -43,7 +43,8 @@ _SCAN, _REPLAY, _FORECAST = ("scan", "gate"), ("replay", "gate"), ("risk", "gate
 _LIMIT = (*_FORECAST, "fix")
 _EPOCHS = (*_LIMIT, "replay")
 _INPUT = (*_EPOCHS, "scan")
-_CONFIG = (*_INPUT, "init")
+_FILES, _LABELS = (*_INPUT, "partition"), (*_SCAN, "partition")
+_CONFIG = (*_FILES, "init")
 _RETILE = ("retile",)
 
 _severity = choice(*get_args(Severity))
@@ -98,13 +99,13 @@ class Settings:
         (), several(text), _CONFIG, "--set KEY=VALUE", "A Hydra override, as passed to training. Repeatable."
     )
     hash: str | None = option(
-        None, text, _INPUT, "--hash NAME", "The hash folder to use.", shown="SPT's hash of the config"
+        None, text, _FILES, "--hash NAME", "The hash folder to use.", shown="SPT's hash of the config"
     )
-    clouds: Path | None = option(None, path, _INPUT, "--clouds FILE", "The training clouds, one id per line.")
+    clouds: Path | None = option(None, path, _FILES, "--clouds FILE", "The training clouds, one id per line.")
     harmless: tuple[str, ...] = option(
         (),
         listed(text),
-        _INPUT,
+        _FILES,
         "--harmless NAME",
         "Your own transform or parameter, which neither selects nor moves nodes.",
     )
@@ -143,14 +144,14 @@ class Settings:
     label_map: LabelMap | None = option(
         None,
         read_label_map,
-        _SCAN,
+        _LABELS,
         "--label-map MAP",
         "The training id of each class code: pairs such as 2:0,6:1,*:void, or a list of ids from code 0.",
     )
     class_names: tuple[str, ...] = option(
         (),
         listed(text),
-        _SCAN,
+        _LABELS,
         "--class-names NAME,...",
         "From training id 0.",
         write=lambda names: [",".join(names)],
@@ -183,7 +184,12 @@ class Settings:
     drop_last: bool = option(False, switch, _EPOCHS, "--drop-last", "Leave out each epoch's short last batch.")
     keeps_links: bool = option(False, switch, _EPOCHS, "--keeps-links", "Your SPT 3 has the patch to NAG.select.")
     memory: int | None = option(
-        None, size, _EPOCHS, "--memory SIZE", "The workspace's budget, such as 4GB.", shown="from the machine"
+        None,
+        size,
+        (*_EPOCHS, "partition"),
+        "--memory SIZE",
+        "The workspace's budget, such as 4GB.",
+        shown="from the machine",
     )
 
     full: bool = option(False, switch, _REPLAY, "--full", "Run every step of every batch on the real tensors.")
@@ -247,9 +253,9 @@ class Settings:
         "error", _severity, _INPUT, "--fail-on error|warning", "The least severity that fails the run."
     )
     workers: int | None = option(
-        None, count(1), (*_INPUT, *_RETILE), "--workers N", "Files to work on at once.", shown="one per core"
+        None, count(1), (*_FILES, *_RETILE), "--workers N", "Files to work on at once.", shown="one per core"
     )
-    cache: bool = option(True, switch, _INPUT, "--cache", "Reuse what earlier runs read from unchanged files.")
+    cache: bool = option(True, switch, _FILES, "--cache", "Reuse what earlier runs read from unchanged files.")
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata[Option] for each in attrs.fields(Settings) if each.metadata}

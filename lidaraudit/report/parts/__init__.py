@@ -3,13 +3,14 @@
 from lidaraudit import __version__
 from lidaraudit.report.document import Report, Section, Tone
 from lidaraudit.report.json_report import JSON_SCHEMA
-from lidaraudit.report.parts import coverage, lock, repair, replay, risk, scan
+from lidaraudit.report.parts import coverage, lock, partition, repair, replay, risk, scan
 from lidaraudit.results.audit import Audit, Verdict
 
 # In reading order. Each gives an empty part when the audit has nothing on its topic.
 TOPICS = (
     coverage.describe_unknowns,
     lock.describe_lock,
+    partition.describe_partition,
     repair.describe_fix,
     replay.describe_replay,
     risk.describe_risk,

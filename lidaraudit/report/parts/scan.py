@@ -16,7 +16,7 @@ KIND_TITLES: dict[Kind, str] = {"tile": "Raw tiles", "cloud": "Preprocessed clou
 
 def describe_findings(audit: Audit) -> Part:
     """The findings, grouped by check so that a thousand of them fit on a screen."""
-    if not (audit.scan or audit.replay or audit.repair or audit.retiling or audit.findings):
+    if not (audit.scan or audit.replay or audit.repair or audit.retiling or audit.partition or audit.findings):
         return Part()
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in audit.findings:
@@ -62,6 +62,8 @@ def _verdict(audit: Audit) -> Iterator[str]:
                 if audit.risk
                 else "The check of your dataset class"
                 if audit.init
+                else "The partition"
+                if audit.command == "partition"
                 else "It"
             )
             yield f"{finder} found {found}: {joined(dict.fromkeys(each.check for each in audit.findings))}."

@@ -109,7 +109,10 @@ class PartitionRunner:
                     yield result
 
     def map_reading(
-        self, function: Callable[[int | None, Item], Result], items: Sequence[Item], tasks: Callable[[Item], list[TileTask]]
+        self,
+        function: Callable[[int | None, Item], Result],
+        items: Sequence[Item],
+        tasks: Callable[[Item], list[TileTask]],
     ) -> Generator[tuple[Item, Result | UnreadableError], None, None]:
         """Run other work on tiles within the same budget. `tasks` gives what an item reads, one tile after another.
 

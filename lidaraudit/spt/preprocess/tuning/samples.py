@@ -114,7 +114,9 @@ def tasks_for(samples: Iterable[TileSample]) -> list[TileTask]:
     tasks: dict[Path, TileTask] = {}
     for each in samples:
         task = tasks.get(each.path) or TileTask(each.path, each.id, (), 0)
-        tasks[each.path] = replace(task, parts=(*(task.parts or ()), each.part), points=(task.points or 0) + each.points)
+        tasks[each.path] = replace(
+            task, parts=(*(task.parts or ()), each.part), points=(task.points or 0) + each.points
+        )
     return list(tasks.values())
 
 
@@ -132,7 +134,7 @@ def _area(xy: np.ndarray) -> float:
     if not len(xy) or not (extent := np.ptp(xy, axis=0)).all():
         return 0.0
     cells = max(math.isqrt(len(xy) // _VOXELS_PER_CELL), 1)
-    return float(np.count_nonzero(np.histogram2d(*xy.T, bins=cells)[0]) * extent.prod() / cells**2)
+    return float(np.count_nonzero(np.histogram2d(xy[:, 0], xy[:, 1], bins=cells)[0]) * extent.prod() / cells**2)
 
 
 def _cells(xy: np.ndarray, count: int) -> Iterator[np.ndarray]:

@@ -142,7 +142,7 @@ class _Bench:
         results = self.run(recipe, levels, samples or self.searched)
         # A sample that collapsed counts as one superpoint, which pushes the search to finer settings.
         nodes = np.sum([(*made.nodes, *[1] * (levels + 1 - len(made.nodes))) for made in results], axis=0)
-        scored = [oracles for made in results if len(oracles := made.oracle) == levels]
+        scored = [own for made in results if len(own := made.oracle) == levels]
         oracles = tuple(Oracle.pooled(level).miou or 0.0 for level in zip(*scored, strict=True))
         return Attempt(recipe, tuple((nodes[:-1] / nodes[1:]).tolist()), oracles)
 

@@ -68,8 +68,10 @@ class Proposal:
 class Tuner:
     """Tunes one recipe. `runner_for` gives the runner of any recipe."""
 
-    def __init__(self, runner_for: Callable[[Recipe], PartitionRunner], progress: Progress) -> None:
-        self._runner_for, self._progress = runner_for, progress
+    def __init__(
+        self, runner_for: Callable[[Recipe], PartitionRunner], progress: Progress, *, may_retile: bool
+    ) -> None:
+        self._runner_for, self._progress, self._may_retile = runner_for, progress, may_retile
         self.unread: dict[Path, TilePartition] = {}
         """The tiles that could not be surveyed. The tuning goes on without them."""
 
@@ -116,7 +118,7 @@ class Tuner:
             if sum(each.points for each in subtiles) > 2 * sum(each.voxels for each in subtiles):
                 size = recipe.voxels.size * math.sqrt(typical / needed / 2)
                 recipe = recipe.with_settings(voxel=float(f"{size:.1g}"))
-            elif recipe.tiling != Tiling():
+            elif self._may_retile and recipe.tiling != Tiling():
                 recipe = recipe.with_settings(tiling=_coarser(recipe.tiling, needed / typical))
             else:
                 break
@@ -148,7 +150,9 @@ class Tuner:
     def _fit(self, recipe: Recipe, plan: SamplePlan, stage: str) -> Attempt | None:
         aims, (own, *above) = search.aims_for(len(recipe.cuts)), recipe.setting("pcp_cutoff")
         cutoffs = dict.fromkeys([own, *_CUTOFFS] if own < aims[0] else _CUTOFFS)
-        orders = [SearchOrder(recipe.with_settings(pcp_cutoff=[each, *above]), plan.searched, (), aims) for each in cutoffs]
+        orders = [
+            SearchOrder(recipe.with_settings(pcp_cutoff=[each, *above]), plan.searched, (), aims) for each in cutoffs
+        ]
         attempts = [each for each in self._ask(search.fit, orders, stage) if each]
         return search.best_of(attempts, aims) if attempts else None
 
@@ -173,9 +177,10 @@ class Tuner:
                 break
         check, secured = min(rounds, key=lambda pair: pair[0].rank)
         if secured.limited_by and not check.figures.is_recommended:
+            names = joined(_names(secured.limited_by, check.recipe), 3)
             notes.append(
-                f"The ratios are below the recommended ones, since {joined(_names(secured.limited_by, check.recipe), 3)} "
-                "would have too few superpoints with those. Merge or leave out such tiles, and tune again."
+                f"The ratios are below the recommended ones, since {names} would have too few superpoints with those. "
+                "Merge or leave out such tiles, and tune again."
             )
         return check
 
