@@ -47,7 +47,10 @@ class PartitionJob:
     def audit(self, recipe: Recipe | str | None, files: Sequence[TilePartition]) -> Audit:
         """What is wrong with these tiles and clouds, and what is unknown about them."""
         job, audit = self.job, self.job.audit()
-        findings, unknowns = list(job.dataset.findings), [*audit.input_unknowns, *_absent(job.dataset)]
+        findings, unknowns = (
+            list(job.dataset.findings),
+            [*map(_without_spt, audit.input_unknowns), *_absent(job.dataset)],
+        )
         if isinstance(recipe, Recipe):
             findings += partition_findings(files, recipe, job.needed_config())
             if not recipe.reader.label_ids:
@@ -159,6 +162,12 @@ def _not_partitioned(reasons: dict[Path, str]) -> Iterator[Unknown]:
         others = f" Nor could {joined(list(reasons)[1:], _NAMES_SHOWN)}." if len(reasons) > 1 else ""
         remedy = "If memory was short, give a larger budget in place of SIZE"
         yield Unknown(f"{path} could not be checked: {reason}.{others}", remedy, ("--memory", "SIZE"))
+
+
+def _without_spt(unknown: Unknown) -> Unknown:
+    """The partition cannot use the user's own reader."""
+    remedy = "Convert them to LAS, LAZ or PLY, and give their folder to this command"
+    return Unknown(unknown.reason, remedy) if unknown.needs_spt else unknown
 
 
 def _absent(dataset: Dataset) -> Iterator[Unknown]:

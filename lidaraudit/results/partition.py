@@ -229,9 +229,9 @@ class TuningResult:
     """Empty when the search found nothing better."""
     current: PartitionFigures
     proposed: PartitionFigures
-    """Both are of the same points. Their counts also have the smallest and the sparsest sub-tiles."""
     every_tile: bool
-    """They are of the whole dataset. Otherwise they are of windows that the search did not see."""
+    """Both are of the whole dataset. Otherwise they are of its smallest and sparsest sub-tiles, and of windows that the
+    search did not see, and the ratios are estimates for the whole."""
     searched_share: float
     """Of the dataset's voxels."""
     notes: tuple[str, ...] = ()

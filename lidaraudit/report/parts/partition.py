@@ -68,7 +68,7 @@ def _describe_tuning(tuning: TuningResult, result: PartitionResult) -> Part:
         sections.append(
             Section("Proposed settings", [*blocks, Command("Add to your training command", tuning.overrides)])
         )
-    where = "every tile" if tuning.every_tile else "windows that the search did not see"
+    where = "every tile" if tuning.every_tile else "small and sparse sub-tiles, and windows new to the search"
     seen = Line(f"Measured on {where}. The search used {percent(tuning.searched_share)} of the voxels.", "quiet")
     sections.append(Section("Figures", [_comparison(tuning), seen]))
     asks_spt = tuning.next_command[1] == "init"

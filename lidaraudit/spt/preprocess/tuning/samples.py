@@ -32,7 +32,9 @@ class TileSample:
 
     path: Path
     id: str
+    subtile: int
     part: TilePart
+    """That number again, or a window in it."""
     points: int
     voxels: int
     area: float
@@ -58,11 +60,12 @@ class SamplePlan:
     searched: tuple[TileSample, ...]
     guarded: tuple[TileSample, ...]
     """Small and sparse parts, which the search must not let fail."""
-    checked: tuple[TileSample, ...]
-    """Windows that the search does not see, or every sub-tile of a small dataset. They give the figures."""
-    risky: tuple[TileSample, ...]
-    """More small and sparse sub-tiles, which are checked only for failure."""
-    every_tile: bool
+    whole: tuple[TileSample, ...]
+    """The sub-tiles that are checked: all of a small dataset, and otherwise the smallest and the sparsest."""
+    windows: tuple[TileSample, ...] = ()
+    """These check the other sub-tiles. The search does not see them."""
+    other_voxels: int = 0
+    """In the sub-tiles that they stand for."""
 
 
 def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurvey:
@@ -72,7 +75,7 @@ def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurve
     with blaming_the_file():
         for number, points in enumerate(read_parts(task.path, recipe, parts, memory)):
             xy = _one_point_per_voxel(points, recipe.voxels.size)
-            subtiles.append(whole := TileSample(task.path, task.id, number, len(points), len(xy), _area(xy)))
+            subtiles.append(whole := TileSample(task.path, task.id, number, number, len(points), len(xy), _area(xy)))
             if len(xy) < 1.5 * WINDOW:
                 windows += [whole] * bool(len(xy))
                 continue
@@ -80,7 +83,7 @@ def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurve
                 corners = np.array([cell.min(axis=0), cell.max(axis=0)]) / points.scale[:2] + points.origin[:2]
                 x0, y0, x1, y1 = corners.ravel().tolist()
                 sizes = len(points) * len(cell) // len(xy), len(cell), _area(cell)
-                windows.append(TileSample(task.path, task.id, (x0, y0, x1, y1), *sizes))
+                windows.append(TileSample(task.path, task.id, number, (x0, y0, x1, y1), *sizes))
     return TileSurvey(tuple(subtiles), tuple(windows))
 
 
@@ -89,18 +92,19 @@ def plan_samples(surveys: Sequence[TileSurvey]) -> SamplePlan:
     windows = [each for survey in surveys for each in survey.windows]
     typical = typical_voxels(windows)
     searched = _spread([each for each in windows if each.voxels >= typical / 4], SEARCHED, _MOST_SEARCHED)
-    others = [each for each in windows if each not in searched]
     riskiest = _riskiest_first(subtiles)
-    guarded = _within(riskiest[:_MOST_SEARCHED], RISKY_SEARCHED)
     # The sparsest sub-tile may be too large to try often, so the sparsest windows stand in for it.
-    guarded += sorted(others, key=lambda each: each.density)[:2]
-    guarded = [each for each in dict.fromkeys(guarded) if each not in searched]
-    if sum(each.voxels for each in subtiles) <= CHECKED + SEARCHED:
-        return SamplePlan(tuple(searched), tuple(guarded), tuple(subtiles), (), every_tile=True)
-    checked = _spread([each for each in others if each not in guarded], CHECKED, _MOST_CHECKED)
-    risky = dict.fromkeys([*riskiest[:2], *_within(riskiest[2:_MOST_CHECKED], RISKY_CHECKED)])
-    unchecked = tuple(each for each in risky if each not in checked)
-    return SamplePlan(tuple(searched), tuple(guarded), tuple(checked), unchecked, every_tile=False)
+    sparsest = sorted(windows, key=lambda each: each.density)[:2]
+    guards = dict.fromkeys([*_within(riskiest[:_MOST_SEARCHED], RISKY_SEARCHED), *sparsest])
+    guarded = tuple(each for each in guards if each not in searched)
+    first = [each for each in riskiest[:2] if each.voxels <= RISKY_CHECKED]
+    whole = [*first, *_within(riskiest[2:_MOST_CHECKED], RISKY_CHECKED - sum(each.voxels for each in first))]
+    done = {(each.path, each.subtile) for each in whole}
+    rest = [each for each in windows if (each.path, each.subtile) not in done]
+    checked = _spread([each for each in rest if each not in searched], CHECKED, _MOST_CHECKED)
+    if not checked or sum(each.voxels for each in subtiles) <= CHECKED + SEARCHED:
+        return SamplePlan(tuple(searched), guarded, tuple(subtiles))
+    return SamplePlan(tuple(searched), guarded, tuple(whole), tuple(checked), sum(each.voxels for each in rest))
 
 
 def typical_voxels(samples: Iterable[TileSample]) -> float:

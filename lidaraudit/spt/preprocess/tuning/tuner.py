@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from lidaraudit.errors import AuditError, UnreadableError
@@ -88,8 +89,8 @@ class Tuner:
         if plan.searched and (attempt := self._first_attempt(recipe, plan, notes)):
             best = self._settle(attempt, plan, notes)
             if best.rank < before.rank:
-                return Proposal(before, best, plan.every_tile, share, tuple(notes))
-        return Proposal(before, before, plan.every_tile, share, ())
+                return Proposal(before, best, not plan.windows, share, tuple(notes))
+        return Proposal(before, before, not plan.windows, share, ())
 
     def _survey(self, recipe: Recipe, tasks: Sequence[TileTask]) -> list[TileSurvey]:
         stage, found = "Measuring the tiles", {}
@@ -165,7 +166,7 @@ class Tuner:
             check = self._check(secured.recipe, plan, f"Checking the proposal{again}")
             rounds.append((check, secured))
             at_risk, known = check.at_risk, {*guarded, *plan.searched}
-            new = [each for each in (*plan.checked, *plan.risky) if (each.path, each.part) in at_risk]
+            new = [each for each in (*plan.whole, *plan.windows) if (each.path, each.part) in at_risk]
             new = [each for each in new if each not in known]
             guarded = (*guarded, *new)
             off = check.figures.ratios and secured.is_recommended and not check.figures.is_recommended
@@ -185,14 +186,12 @@ class Tuner:
         return check
 
     def _check(self, recipe: Recipe, plan: SamplePlan, stage: str) -> RecipeCheck:
-        tasks = tasks_for((*plan.checked, *plan.risky))
+        tasks = tasks_for((*plan.whole, *plan.windows))
         run = self._runner_for(recipe).run(tasks, lambda _, done, total: self._progress(stage, done, total))
         with closing(run):
             found = {tile.path: tile for tile in run}
-        tiles, risky = tuple(found[task.path] for task in tasks), {(each.path, each.part) for each in plan.risky}
-        typical = (part for tile in tiles for part in tile.subtiles if (tile.path, part.part) not in risky)
-        every = PartitionFigures.of(parts_of(tiles))
-        return RecipeCheck(recipe, tiles, replace(PartitionFigures.of(typical), count=every.count, failed=every.failed))
+        tiles = tuple(found[task.path] for task in tasks)
+        return RecipeCheck(recipe, tiles, _estimated(tiles, plan))
 
     def _ask(
         self, function: Callable[[int | None, SearchOrder], Result], orders: Sequence[SearchOrder], stage: str
@@ -220,7 +219,16 @@ def _coarser(tiling: Tiling, factor: float) -> Tiling:
     return Tiling(pc=max((tiling.pc or 0) - math.ceil(math.log2(factor)), 0) or None)
 
 
+def _estimated(tiles: Sequence[TilePartition], plan: SamplePlan) -> PartitionFigures:
+    """The figures of these parts, with the ratios that the whole dataset would have."""
+    figures, in_windows = PartitionFigures.of(parts_of(tiles)), {(each.path, each.part) for each in plan.windows}
+    windows = PartitionFigures.of(p for tile in tiles for p in tile.subtiles if (tile.path, p.part) in in_windows)
+    if not windows.nodes:
+        return figures
+    unseen = plan.other_voxels / windows.nodes[0] - 1
+    nodes = [seen + unseen * typical for seen, typical in zip(figures.nodes, windows.nodes, strict=True)]
+    return replace(figures, ratios=tuple(below / above for below, above in pairwise(nodes)))
+
+
 def _names(parts: Iterable[TileSample], recipe: Recipe) -> Iterable[str]:
-    return dict.fromkeys(
-        subtile_ids(each.id, recipe.tiling)[each.part] if isinstance(each.part, int) else each.id for each in parts
-    )
+    return dict.fromkeys(subtile_ids(each.id, recipe.tiling)[each.subtile] for each in parts)
