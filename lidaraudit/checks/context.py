@@ -12,6 +12,7 @@ from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding
 from lidaraudit.results.lock import Lock
+from lidaraudit.results.scan import PreprocessingTrials
 from lidaraudit.settings.labels import DROPPED, VOID, LabelMap
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
@@ -62,6 +63,7 @@ class ScannedDataset:
     interrupted: bool = False
     findings: list[Finding] = field(default_factory=list)
     """Those made so far, so that one fault need not be reported twice."""
+    trials: PreprocessingTrials = field(default_factory=PreprocessingTrials)
 
     @cached_property
     def tiles(self) -> list[ScannedTile]:
@@ -85,6 +87,7 @@ class MeasureSettings:
     crop: CropShape | None
     ground: GroundFilter | None
     voxel: float
+    structure: bool
     colour: bool
     intensity: bool
     intensity_limit: float
@@ -123,6 +126,7 @@ class CheckContext:
             crop=self._crop() if config else CropShape(USUAL_RADIUS),
             ground=self._ground(),
             voxel=voxel if config else USUAL_VOXEL,
+            structure=bool(config and config.pre_transform),
             colour=not config or "rgb" in self.stored_features,
             intensity=bool(most_intense) or "intensity" in self.stored_features,
             intensity_limit=most_intense * limits.intensity_factor if most_intense else math.inf,

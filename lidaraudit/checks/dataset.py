@@ -44,7 +44,7 @@ def collate_mismatch(scanned: ScannedDataset, context: CheckContext) -> Iterator
     """
     config, clouds = context.config, [cloud for cloud in scanned.clouds if not cloud.linked]
     merged = {"val": "train"} if config and config.trainval else {}
-    generation = _generation(scanned, context)
+    generation = generation_of(scanned, context)
     groups: dict[str, list[ScannedCloud]] = defaultdict(list)
     for cloud in clouds:
         groups[merged.get(cloud.split, cloud.split)].append(cloud)
@@ -208,14 +208,14 @@ def unknown_transform(scanned: ScannedDataset, context: CheckContext) -> Iterato
     none, the one that the config fits best. `--harmless` declares a transform or a parameter of your own.
     """
     chains = defaultdict(list)
-    for key, step, message in context.misfits(_generation(scanned, context)):
+    for key, step, message in context.misfits(generation_of(scanned, context)):
         chains[key == "pre_transform", step.name, message].append(key)
     for (early, name, message), keys in chains.items():
         place, source = ", ".join((*dict.fromkeys(keys), name)), context.config.source if context.config else None
         yield Problem(message, place, severity="warning" if early else None, path=source)
 
 
-def _generation(scanned: ScannedDataset, context: CheckContext) -> int:
+def generation_of(scanned: ScannedDataset, context: CheckContext) -> int:
     """That of most clouds or, when there are none, the one that the config fits best."""
     return commonest(cloud.facts.generation for cloud in scanned.clouds)[0] if scanned.clouds else context.generation
 

@@ -14,6 +14,7 @@ from lidaraudit.spt.collate import KeyLayout
 FEWEST_POINTS = 3  # a plane needs three
 COVER = 16  # cells along each side of a cover
 ALL_CELLS = 2 ** (COVER * COVER) - 1
+WINDOW_VOXELS = 80_000  # twice what makes a sub-tile small, so that a window seldom fails for its size alone
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,20 @@ class FailedFit:
 
 
 @dataclass(frozen=True)
+class Structure:
+    """What a sub-tile offers the partition, as far as a coarse grid shows."""
+
+    voxels: int
+    """An estimate."""
+    tall_share: float
+    """The share of them in columns that hold more than bare ground."""
+    detached: float
+    """The share of the positions' variance that lies between the two sides of an empty band."""
+    window: Footprint
+    """About `WINDOW_VOXELS` of its middle."""
+
+
+@dataclass(frozen=True)
 class SubTile:
     """A sub-tile, or the whole tile when it is not cut. Lengths are in metres."""
 
@@ -79,6 +94,8 @@ class SubTile:
     failed_fit: FailedFit | None = None
     relief: tuple[float, Point] | None = None
     """How far the terrain rises and falls about its best plane, and a place that is far from that plane."""
+    structure: Structure | None = None
+    """Measured only for a config that has a `pre_transform`."""
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def partition_findings(results: Iterable[TilePartition], recipe: Recipe, config:
             _CHECK_OF.get(failure.cause, _ANY_OTHER),
             "error",
             path,
-            f"{_cause(failure, subtile, recipe)} SPT stops in {failure.step} with `{failure.raises}`.",
+            f"{_cause(failure, subtile, recipe)} SPT stops in {failure.step} with {failure.raises.rstrip('.')}.",
             names[number].lstrip("_"),
             _advice(subtile, failure, overrides, widest),
         )
@@ -120,7 +120,7 @@ def _advice(
     if failure.cause in _WITHOUT_REMEDY:
         return _WITHOUT_REMEDY[failure.cause]
     if not subtile.remedies:
-        return _MERGE if subtile.remedies is None else f"No setting that was tried cures {subtile.id}. {_MERGE}"
+        return _MERGE if subtile.remedies is None else f"On {subtile.id}, no setting that was tried helps. {_MERGE}"
     ways = []
     for remedy in subtile.remedies:
         name = remedy.settings[0][0]

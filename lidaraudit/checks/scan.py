@@ -2,8 +2,9 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from os.path import realpath
 from pathlib import Path
 from statistics import median
@@ -13,6 +14,8 @@ from lidaraudit.checks.dataset import is_local
 from lidaraudit.checks.facts import FEWEST_POINTS, Facts, TileFacts
 from lidaraudit.checks.reading import CloudHook, ReadTask, read_all
 from lidaraudit.checks.registry import choose_checks, find_check
+from lidaraudit.checks.trials import CHECKS as TRIAL_CHECKS
+from lidaraudit.checks.trials import try_preprocessing
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.tiles import is_ply
 from lidaraudit.parallel.executor import Executor
@@ -38,9 +41,9 @@ def scan_dataset(
     lock: Lock | None = None,
     reader: LiveDataset | None = None,
 ) -> ScanResult:
-    """Ctrl-C ends the reading, and gives what was found in the files that were done."""
+    """Ctrl-C ends the reading or the partition, and gives what was found in the files that were done."""
     start, context = time.perf_counter(), CheckContext(config, settings, lock, reader)
-    checks = choose_checks(settings.select, settings.ignore)
+    checks, executor = choose_checks(settings.select, settings.ignore), executor or Executor(settings.workers)
     planned = list(_plan(dataset))
     paths = defaultdict(list)
     for file, task in planned:
@@ -51,7 +54,7 @@ def scan_dataset(
     try:
         if paths:
             progress("Scanning", 0, len(paths))
-        with closing(read_all(paths, context, executor or Executor(settings.workers), also)) as readings:
+        with closing(read_all(paths, context, executor, also)) as readings:
             for task, reading in readings:
                 facts[task] = reading.facts
                 cached += reading.cached
@@ -66,14 +69,17 @@ def scan_dataset(
     measured = [Scanned(file.path, file.split, file.id, facts[task], file is not task.file) for file, task in done]
     scanned = ScannedDataset(dataset, measured, interrupted)
     reasons = {check.name: check.why_skipped(scanned, context) for check in checks}
-    unknowns: list[Unknown] = []
+    ran = {name for name, reason in reasons.items() if not reason}
+    if ran.intersection(TRIAL_CHECKS):
+        scanned = replace(scanned, trials=try_preprocessing(scanned, context, executor, progress))
+    unknowns = list(scanned.trials.unknowns)
     for check in checks:
         found = [] if reasons[check.name] else list(check.run(scanned, context))
         scanned.findings.extend(each for each in found if isinstance(each, Finding))
         unknowns += [each for each in found if isinstance(each, Unknown)]
-    findings = [*scanned.findings, *(f for f in dataset.findings if f.check in reasons)]
+    tried = (each for each in scanned.trials.findings if each.check in reasons and each.check not in TRIAL_CHECKS)
+    findings = [*_each_fault_once(scanned.findings, tried), *(f for f in dataset.findings if f.check in reasons)]
 
-    ran = {name for name, reason in reasons.items() if not reason}
     files = [_summarise_file(file, task.kind, facts[task]) for file, task in done]
     return ScanResult(
         findings=tuple(sorted(findings, key=lambda finding: (finding.severity, finding.check, str(finding.path)))),
@@ -83,12 +89,25 @@ def scan_dataset(
         not_checked=(*dataset.not_checked, *_left_out(scanned, context, ran)),
         files_planned=len(planned),
         cached=cached,
-        stopped="interrupted" if interrupted else "",
+        stopped="interrupted" if interrupted or scanned.trials.interrupted else "",
         seconds=time.perf_counter() - start,
         unknowns=tuple(dict.fromkeys(unknowns)),
         class_names={"tile": dict(_code_names(scanned, context)), "cloud": dict(_label_names(scanned, context))},
         unmapped=tuple(tile.path for tile in scanned.tiles if not _has_known_labels(tile, context)),
+        partition=scanned.trials.counts,
     )
+
+
+def _each_fault_once(measured: Iterable[Finding], tried: Iterable[Finding]) -> list[Finding]:
+    """Where the partition fails on a fault that a check has measured too, it only adds its remedy to that finding."""
+    findings = list(measured)
+    places = {(each.check, each.path): at for at, each in enumerate(findings) if each.severity == "error"}
+    for each in tried:
+        if (at := places.get((each.check, each.path))) is None:
+            findings.append(each)
+        elif each.advice not in findings[at].advice:
+            findings[at] = replace(findings[at], advice=f"{findings[at].advice} {each.advice}")
+    return findings
 
 
 def _plan(dataset: Dataset) -> Iterator[tuple[DataFile, ReadTask]]:
@@ -174,6 +193,11 @@ def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> 
         yield "value-range did not check intensity, which needs max_intensity in the config."
     if "mostly-void" in ran and context.label_map and context.label_map.is_list and not (config and config.num_classes):
         yield f"With no num_classes, the label map's highest id, {context.num_classes}, was taken to be void."
+    if (counts := scanned.trials.counts) and counts.not_partitioned:
+        yield (
+            f"SPT's preprocessing was not run on {counted(counts.not_partitioned, 'sub-tile')}. "
+            "`lidaraudit partition` does them all."
+        )
     if "ground-fit" in ran and context.step("GroundElevation").get("verticality_threshold"):
         yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."
 

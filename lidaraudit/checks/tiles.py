@@ -5,7 +5,6 @@ The checks of its shape look at every sub-tile on its own, as SPT does.
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from lidaraudit.checks.context import CheckContext, Scanned, ScannedDataset, ScannedTile
 from lidaraudit.checks.facts import FEWEST_POINTS, Facts, Islands, ReaderError, SubTile, TileFacts
@@ -13,13 +12,11 @@ from lidaraudit.checks.registry import Check, Problem, unless
 from lidaraudit.errors import UnreadableError
 from lidaraudit.formats.tiles import is_ply
 from lidaraudit.results.replay import Point
-from lidaraudit.spt.transforms.base import positive
 from lidaraudit.spt.transforms.sampling import CropShape
 from lidaraudit.wording import counted, place_of
 
 _DENSITY_OF_FEET = 0.25  # 2.7 points per square metre if they are feet; few tiles in metres are so thin
 _FEWEST_FOR_SPACING = 1000
-_POINTS_PER_PAIR, _CUTOFFS_PER_TILE = 3.3, 10  # both fitted to runs of SPT
 
 UNLESS_CROP = unless(lambda context: context.measuring.crop, "the training chain has no radius crop")
 _UNLESS_PLANE = unless(lambda context: context.measuring.ground, "the config fits no RANSAC ground plane")
@@ -180,7 +177,7 @@ def coordinate_units(tile: ScannedTile, context: CheckContext) -> Iterator[Probl
         yield Problem(f"{named} has the unit {crs.horizontal.name}; SPT needs metres.", "CRS", severity="warning")
     elif crs.vertical and crs.vertical.metres != 1:
         yield Problem(f"{named} has heights in {crs.vertical.name}; SPT needs metres.", "CRS", severity="warning")
-    elif not crs.horizontal and (guess := _guess_units(facts, context)):
+    elif not crs.horizontal and (guess := _guess_units(facts)):
         advice = "Check the units, and reproject the tile or record its CRS."
         yield Problem(f"There is no CRS, and {guess}; SPT needs metres.", advice=advice, severity="warning")
 
@@ -226,6 +223,7 @@ def ground_fit(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
         grid = f", at one for each {ground.grid:g} m cell" if ground.grid else ""
         yield Problem(
             f"The ground fit has {counted(fit.candidates, 'candidate')}{low}{grid}; it needs {FEWEST_POINTS}."
+            f" SPT stops with ValueError: `min_samples` may not be larger than number of samples."
             f"{_others(len(failed) - 1)}",
             _place_in(part, fit.lowest),
         )
@@ -255,33 +253,6 @@ def uneven_ground(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]
         )
 
 
-@Check(
-    "tile",
-    "warning",
-    advice="Merge it into a neighbour, or raise knn_r and graph_gap. If it has no CRS, check that it is not in feet.",
-    skip=unless(
-        lambda context: context.step("KNN") or context.step("RadiusHorizontalGraph"),
-        "pre_transform has no neighbour search",
-    ),
-)
-def sparse_tile(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
-    """The points are too far apart for `knn_r` and `graph_gap`, or too few at that spacing.
-
-    Preprocessing stops with `torch.cat(): expected a non-empty list of Tensors` when no two superpoints of a level
-    are close enough for an edge. The check takes the density round the median point, and fires when:
-
-    - fewer than `knn` points lie within `knn_r`, or the spacing is wider than the first `graph_gap`;
-    - there are fewer than ten times `pcp_cutoff` points, so that a level has one node or very few;
-    - more than `sparse_share` of tiles of that size and density fail. With SPT's DALES settings, half fail at 2,600
-      points and 1 point per square metre, or 28,000 points and 0.3. This is an estimate, fitted to runs of SPT on
-      cuts of two aerial tiles with those settings.
-    """
-    found = [(p, why) for p in tile.facts.parts if p.area and (why := _too_thin(p, context) or _too_few(p, context))]
-    if found:
-        part, message = min(found, key=lambda entry: entry[0].local_density)
-        yield Problem(f"{message}{_others(len(found) - 1)}", _place_in(part))
-
-
 def island_problem(found: list[Islands], crop: CropShape, noun: str) -> Problem:
     groups, size = sum(islands.groups for islands in found), sum(islands.size for islands in found)
     largest = sorted((island for islands in found for island in islands.largest), key=lambda island: -island.size)
@@ -293,51 +264,15 @@ def island_problem(found: list[Islands], crop: CropShape, noun: str) -> Problem:
     )
 
 
-def _guess_units(facts: TileFacts, context: CheckContext) -> str:
+def _guess_units(facts: TileFacts) -> str:
     if facts.looks_like_degrees:
         return "the whole tile is less than one unit across, which suggests degrees"
     densest = max(facts.parts, key=lambda part: part.local_density, default=None)
-    # A tile that is too thin gets `sparse-tile`, which has the same evidence and mentions feet itself.
-    if not densest or facts.points < _FEWEST_FOR_SPACING or _too_thin(densest, context):
+    if not densest or facts.points < _FEWEST_FOR_SPACING:
         return ""
     if 0 < densest.local_density < _DENSITY_OF_FEET:
         return f"the points are {1 / math.sqrt(densest.local_density):.1f} units apart, which suggests feet"
     return ""
-
-
-def _too_thin(part: SubTile, context: CheckContext) -> str:
-    """A sentence, when the spacing is too wide whatever the size of the tile."""
-    knn, floors = context.step("KNN"), [(0.0, "")]
-    if (k := positive(knn.get("k"))) and (radius := positive(knn.get("r_max"))):
-        floors.append((k / math.pi / radius / radius, f"{k:g} neighbours within knn_r={radius:g}"))
-    if gap := positive(context.step("RadiusHorizontalGraph").get("gap")):
-        floors.append((1 / gap / gap, f"a spacing within graph_gap={gap:g}"))
-    floor, reason = max(floors)
-    if part.local_density >= floor:
-        return ""
-    return f"There are {part.local_density:.2g} points per square metre; it takes {floor:.2g} to have {reason}."
-
-
-def _too_few(part: SubTile, context: CheckContext) -> str:
-    cutoffs = _per_level(context.step("CutPursuitPartition").get("cutoff"))
-    gaps, share = _per_level(context.step("RadiusHorizontalGraph").get("gap")), context.thresholds.sparse_share
-    if not cutoffs or not gaps or not part.local_density or part.failed_fit:
-        return ""
-    # SPT compares the squared distance between two superpoints with a plain one, so only a few close pairs qualify.
-    # Their number is about Poisson, with a mean of 1 at this many points.
-    cutoff, reach = cutoffs[-1], gaps[-1] * part.local_density
-    one_pair = _POINTS_PER_PAIR * cutoff * (cutoff / reach) * (cutoff / reach)
-    needed = max(_CUTOFFS_PER_TILE * cutoff, -math.log(max(share, 1e-9)) * one_pair)
-    if part.points >= needed:
-        return ""
-    return (
-        f"There are {part.points:,} points at {part.local_density:.2g} per square metre; it takes about {needed:,.0f} "
-        f"for the top level to have an edge with pcp_cutoff={cutoff:g} and graph_gap={gaps[-1]:g}."
-    )
-
-
-def _per_level(value: Any) -> list[float]:
-    return [number for each in (value if isinstance(value, list | tuple) else [value]) if (number := positive(each))]
 
 
 def _at(point: Point) -> str:

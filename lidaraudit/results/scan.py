@@ -65,6 +65,29 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class PartitionCounts:
+    """How much of SPT's preprocessing a scan ran, among the sub-tiles that lack a cloud."""
+
+    partitioned: int
+    not_partitioned: int
+    windows: int
+    """Of sub-tiles that looked ordinary."""
+
+
+@dataclass(frozen=True)
+class PreprocessingTrials:
+    """What a scan learned by running SPT's preprocessing."""
+
+    findings: tuple[Finding, ...] = ()
+    unknowns: tuple[Unknown, ...] = ()
+    counts: PartitionCounts | None = None
+    interrupted: bool = False
+    points: int = 0
+    voxels: int = 0
+    """That those points made, in the sub-tiles and windows that were tried."""
+
+
+@dataclass(frozen=True)
 class ScanResult:
     """The findings of a scan, and a summary of the files that it read."""
 
@@ -87,6 +110,8 @@ class ScanResult:
     """The user's name for each class code of the tiles, and for each training id of the clouds. Void is marked."""
     unmapped: tuple[Path, ...] = ()
     """The tiles whose labels were not checked, for want of a label map."""
+    partition: PartitionCounts | None = None
+    """None when no tile lacks a cloud, or the partition could not be run."""
 
     def class_title(self, kind: Kind, label: int) -> str:
         """A class as a table shows it: its number, and its name where it has one."""

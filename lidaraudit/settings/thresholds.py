@@ -9,6 +9,8 @@ from lidaraudit.errors import AuditError
 from lidaraudit.settings.values import hyphenated
 from lidaraudit.wording import unknown_name
 
+_RETIRED = ("sparse-share",)  # settings files that have them still load
+
 
 @dataclass(frozen=True)
 class Thresholds:
@@ -20,8 +22,10 @@ class Thresholds:
     """A group cut off from the rest is an island when it has at most this share of the points."""
     ground_deviation: float = 5.0
     """Metres by which the terrain may leave its best plane."""
-    sparse_share: float = 0.5
-    """The share of tiles as small and sparse as this one that may fail in preprocessing."""
+    partition_margin: float = 1.0
+    """A sub-tile is partitioned when it is within this factor of being small, sparse or odd."""
+    merged_share: float = 0.01
+    """The least share of the points that very fine voxels must merge."""
     void_share: float = 0.95
     intensity_factor: float = 2.0
     """How many times `max_intensity` counts as far beyond it."""
@@ -56,6 +60,8 @@ class Thresholds:
         defaults = {hyphenated(each.name): each.default for each in fields(Thresholds)}
         values: dict[str, Any] = {}
         for name, value in given.items():
+            if name in _RETIRED:
+                continue
             if name not in defaults:
                 raise AuditError(unknown_name("threshold", name, defaults))
             whole = isinstance(defaults[name], int) and float(value).is_integer()

@@ -54,8 +54,8 @@ def test_ground_candidates_are_those_of_the_whole_voxel_grid():
     for seed in range(400):
         xyz, points, rng = scene(seed, spread=12)
         voxel, fit = rng.choice([0.1, 0.7]), GroundFilter(rng.uniform(0.2, 5), rng.choice([None, 1, 5]))
-        pos = (xyz - xyz[0]) * STEP
-        member = np.unique(np.rint(pos / voxel) + 0.0, axis=0, return_inverse=True)[1].ravel()
+        pos = ((xyz - xyz[0]) * STEP).astype(np.float32)  # as SPT holds them
+        member = np.unique(np.rint(pos / np.float32(voxel)) + 0.0, axis=0, return_inverse=True)[1].ravel()
         voxels = np.array([pos[member == index].mean(axis=0) for index in range(member.max() + 1)])
         low = voxels[voxels[:, 2] - voxels[:, 2].min() < fit.threshold]
         count = len({tuple(row) for row in np.trunc(low[:, :2] / fit.grid)}) if fit.grid else len(low)

@@ -61,6 +61,7 @@ def test_what_needs_a_config_is_listed_as_skipped():
     assert {skipped.check for skipped in scan().skipped if "config" in skipped.reason} == {
         *("empty-subtile", "ground-fit", "uneven-ground", "sparse-tile", "unmapped-label", "mostly-void"),
         *("missing-dimension", "missing-key", "label-width", "unknown-transform", "constant-colour"),
+        *("partition-crash", "tiny-voxel"),
     }
     assert not scan(config=config(xy_tiling=2, ID2TRAINID=[0, 0, 0], max_intensity=1000)).skipped
 

@@ -34,13 +34,14 @@ def failed_ground_fit(points: Points, ground: GroundFilter, voxel: float, origin
     """The ground fit, if it has too few candidates. SPT's readers put the tile's first point, `origin`, at zero."""
     if _plainly_enough(points, ground, voxel):
         return None
+    from lidaraudit.spt.preprocess.ground import low_voxels  # few tiles get this far, and scipy is slow to load
+    from lidaraudit.spt.preprocess.voxels import means, voxel_index
+
     xyz = _lowest_points(points, ground.threshold + 2 * voxel)
-    pos = (xyz.T - origin) * points.step
+    pos = ((xyz.T - origin) * points.step).astype(np.float32)
     if voxel > 0:
-        member = _groups(np.rint(pos / voxel))
-        pos = np.stack([np.bincount(member, axis) for axis in pos.T], axis=1) / np.bincount(member)[:, None]
-    pos = pos[pos[:, 2] - pos[:, 2].min() < ground.threshold]
-    candidates = int(_groups(np.trunc(pos[:, :2] / ground.grid)).max()) + 1 if ground.grid and len(pos) else len(pos)
+        pos = means(pos, *voxel_index(pos, voxel))
+    candidates = int(low_voxels(pos, ground.threshold, ground.grid).sum())
     return FailedFit(candidates, points.world(xyz[:, xyz[2].argmin()])) if candidates < FEWEST_POINTS else None
 
 
@@ -114,14 +115,6 @@ def _main_direction(points: Points) -> np.ndarray:
     centres -= centres.mean(axis=1, keepdims=True)
     direction = np.linalg.eigh(centres @ centres.T)[1][:, -1]
     return -direction if direction[0] < 0 else direction
-
-
-def _groups(rows: np.ndarray) -> np.ndarray:
-    """A number from 0 up for each distinct row."""
-    order = np.lexsort(rows.T)
-    groups = np.zeros(len(rows), np.int64)
-    groups[order[1:]] = np.cumsum(np.diff(rows[order], axis=0).any(axis=1))
-    return groups
 
 
 def _top_of_layer(points: Points, metres: float) -> int:

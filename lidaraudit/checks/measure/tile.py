@@ -13,6 +13,7 @@ from lidaraudit.checks.measure.islands import find_islands
 from lidaraudit.checks.measure.points import MAX_CELLS, Cells, Points, PointStore, TooScatteredError
 from lidaraudit.checks.measure.preprocessing import count_duplicates, cut_subtiles, failed_ground_fit, relief
 from lidaraudit.checks.measure.rounding import coarsest_rounding
+from lidaraudit.checks.measure.structure import measure_structure
 from lidaraudit.formats.tiles import Crs, RescaledError, TileChunk, TileReader, count_codes
 from lidaraudit.spt.dataset.files import subtile_ids
 
@@ -152,6 +153,8 @@ def _with_parts(facts: TileFacts, points: Points, settings: MeasureSettings) -> 
                 measured = _with_density(measured, cells)
                 if settings.ground:
                     measured = replace(measured, relief=relief(cells))
+                if settings.structure:
+                    measured = replace(measured, structure=measure_structure(cells, settings.voxel))
                 covered |= _covered(cells, points)
                 if crop := settings.crop:
                     measured = replace(measured, islands=find_islands(part, crop, settings.island_share, cells))

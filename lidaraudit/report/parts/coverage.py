@@ -8,7 +8,7 @@ from lidaraudit.wording import counted, joined, shell
 
 STALE_SHOWN = 5
 
-_REPEATABLE = ("--set", "--harmless")
+_REPEATABLE = ("--set", "--harmless", "--ignore", "--threshold")
 
 
 def describe_unknowns(audit: Audit) -> Part:

@@ -11,6 +11,7 @@ from lidaraudit.results.scan import Kind, ScanResult, SplitSummary
 from lidaraudit.wording import counted, joined, percent, rounded
 
 SHOWN_PER_CHECK = 3
+_EVERY_FILE_NAMED, _NAMED = ("sparse-tile", "partition-crash"), 50  # each such file would end a run of SPT
 KIND_TITLES: dict[Kind, str] = {"tile": "Raw tiles", "cloud": "Preprocessed clouds"}
 
 
@@ -44,6 +45,7 @@ def describe_dataset(audit: Audit) -> Part:
         "cached": scan.cached,
         "splits": [{**plain(split), "class_shares": split.class_shares} for split in scan.splits],
         "class_names": scan.class_names,
+        "partition": scan.partition,
         "seconds": round(scan.seconds, 3),
     }
     sections = [_splits_section(scan, kind, splits) for kind, splits in by_kind.items() if splits]
@@ -83,6 +85,9 @@ def _findings_section(group: Sequence[Finding]) -> Section:
     shown = group if len(group) == SHOWN_PER_CHECK + 1 else group[:SHOWN_PER_CHECK]
     blocks: list[Block] = [Note(_located(finding), finding.message) for finding in shown]
     blocks += and_more(len(group) - len(shown), "--format json and --html list")
+    named = {finding.path for finding in shown}
+    if group[0].check in _EVERY_FILE_NAMED and (rest := [each.path for each in group if each.path not in named]):
+        blocks.append(Line(f"The other files are {joined(dict.fromkeys(rest), limit=_NAMED)}."))
     blocks += [Line(f"What to do: {advice}") for advice in dict.fromkeys(each.advice for each in shown) if advice]
     first, files = group[0], len({finding.path for finding in group})
     spread = f" in {counted(files, 'file')}" if files > 1 else ""
@@ -115,7 +120,12 @@ def _splits_section(scan: ScanResult, kind: Kind, splits: Sequence[SplitSummary]
         for split in splits
     ]
     classes = [(f"Classes in {split.split}", _class_shares(scan, split)) for split in splits]
-    return Section(KIND_TITLES[kind], [Table(head, rows), Fields(classes)])
+    blocks: list[Block] = [Table(head, rows), Fields(classes)]
+    if kind == "tile" and (counts := scan.partition):
+        total = counted(counts.partitioned + counts.not_partitioned, "sub-tile")
+        windows = f", and on {counted(counts.windows, 'window')}" if counts.windows else ""
+        blocks.append(Line(f"SPT's preprocessing was run on {counts.partitioned:,} of {total} with no cloud{windows}."))
+    return Section(KIND_TITLES[kind], blocks)
 
 
 def _class_shares(scan: ScanResult, split: SplitSummary) -> str:

@@ -21,7 +21,10 @@ Plane = tuple[np.ndarray, np.floating]
 
 
 def elevation(pos: np.ndarray, verticality: np.ndarray | None, ground: GroundSettings) -> np.ndarray:
-    low = pos[_candidates(pos, verticality, ground)]
+    kept = low_voxels(pos, ground.threshold, ground.grid)
+    if ground.verticality and verticality is not None:
+        kept &= verticality[:, 0] < np.float32(ground.verticality)
+    low = pos[kept]
     if ground.model == "knn":
         heights = pos[:, 2] - _interpolated(low, pos[:, :2], ground)
     else:
@@ -30,20 +33,19 @@ def elevation(pos: np.ndarray, verticality: np.ndarray | None, ground: GroundSet
     return heights[:, None] / np.float32(ground.scale)
 
 
-def _candidates(pos: np.ndarray, verticality: np.ndarray | None, ground: GroundSettings) -> np.ndarray:
+def low_voxels(pos: np.ndarray, threshold: float, grid: float | None) -> np.ndarray:
+    """Which voxels are candidates for the ground by their height."""
     z = pos[:, 2]
-    kept = z - z.min() < np.float32(ground.threshold)
-    if ground.grid:
+    kept = z - z.min() < np.float32(threshold)
+    if grid:
         low = np.flatnonzero(kept)  # a cell's lowest voxel is among these, or the cell has no candidate
-        x, y = np.trunc(pos[low, :2] / np.float32(ground.grid)).astype(np.int64).T
+        x, y = np.trunc(pos[low, :2] / np.float32(grid)).astype(np.int64).T
         cells, cell = np.unique((x << 32) + y, return_inverse=True)
         bottom = np.full(len(cells), np.inf, np.float32)
         np.minimum.at(bottom, cell, z[low])
         lowest = z[low] == bottom[cell]
         kept = np.zeros(len(z), bool)
         kept[low[lowest][np.unique(cell[lowest], return_index=True)[1]]] = True
-    if ground.verticality and verticality is not None:
-        kept &= verticality[:, 0] < np.float32(ground.verticality)
     return kept
 
 
