@@ -28,7 +28,7 @@ _COPIES = 2  # of each tile, so that both cores have work to the end
 _LARGE = 10_000_000
 
 
-def _dales_config(folder: Path) -> Path:
+def dales_config(folder: Path) -> Path:
     """SPT 3's `semantic/dales`, on the CPU and without tiling."""
     steps = json.loads((ROOT / "tests" / "data" / "spt_hashes.json").read_text())["steps"][1:13]
     datamodule = {
@@ -93,7 +93,7 @@ def _share_of_cut_pursuit(config: Path, paths: Sequence[Path]) -> float:
 
 
 def speed(folder: Path) -> Iterator[Figure]:
-    real, config = _VILLAGE.exists(), _dales_config(folder)
+    real, config = _VILLAGE.exists(), dales_config(folder)
     sources = [_VILLAGE, *_REAL] if real else _STAND_INS
     paths = _distinct_copies(sources, folder)
     ours, our_cpu = _partition(config, paths)
@@ -111,7 +111,7 @@ def memory(folder: Path) -> Iterator[Figure]:
     _large_tile(_VILLAGE if _VILLAGE.exists() else _STAND_INS[0], tile := folder / "large.laz")
     start = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from benchmarks.partition import Path, _partition"
     code = f"{start}; _partition(Path(sys.argv[1]), [Path(sys.argv[2])]); print('done')"
-    usage = measure([sys.executable, "-c", code, _dales_config(folder), tile], folder)
+    usage = measure([sys.executable, "-c", code, dales_config(folder), tile], folder)
     assert usage.output.strip() == "done"
     yield Figure(f"{_LARGE:,} points, untiled", f"{usage.peak_bytes / 1e9:.2f} GB, {usage.seconds:.0f} s", "under 4 GB")
 

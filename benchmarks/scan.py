@@ -1,8 +1,10 @@
-"""`scan` with every check on, against `lasinfo -cd` and against plain reading with h5py, and PLY against LAS."""
+"""`scan` against `lasinfo -cd` and h5py, PLY against LAS, and what running the partition adds."""
 
+import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +16,7 @@ import pyproj
 from plyfile import PlyElement
 
 from benchmarks.common import LIDARAUDIT, SYNTHETIC, Figure, best_of, measure
+from benchmarks.partition import dales_config
 from lidaraudit.formats.cloud import Cloud, Ragged, pointers_for
 from lidaraudit.formats.hdf5 import read_cloud, write_cloud
 from lidaraudit.wording import counted
@@ -44,12 +47,15 @@ def run(folder: Path) -> Iterator[Figure]:
     yield from _ply_against_las(folder)
     yield _against_h5py(folder)
     yield _second_scan(folder)
+    yield _bad_among_healthy(folder)
     yield Figure("--help", f"{best_of(5, lambda: measure([*LIDARAUDIT, '--help'], folder)):.2f} s", "under 0.3 s")
     yield from _largest_tile(folder)
 
 
 def _scan(folder: Path, data: str, *options: str) -> list[str]:
-    return [*LIDARAUDIT, "scan", data, "--config", str(folder / "config.yaml"), "--workers", "2", *options]
+    """With every check but those that run the partition, unless `options` name another config."""
+    config = ("--config", str(folder / "config.yaml"), "--ignore", "sparse-tile,partition-crash")
+    return [*LIDARAUDIT, "scan", data, "--workers", "2", *(() if "--config" in options else config), *options]
 
 
 def _seconds(folder: Path, data: str, *options: str) -> float:
@@ -124,8 +130,48 @@ def _second_scan(folder: Path) -> Figure:
     tiles = _linked(folder / "many", ".laz", 1400)
     shutil.copyfile(SYNTHETIC / "raw" / "town_a.laz", tiles[0])
     _link(tiles)
-    first, second = (_seconds(folder, "many") for _ in range(2))
+    first, second = (_seconds(folder, "many", "--config", str(dales_config(folder))) for _ in range(2))
     return Figure("second scan of 1,400 unchanged tiles", f"{second:.2f} s, after {first:.2f} s", "under 2 s")
+
+
+def _bad_among_healthy(folder: Path, healthy: int = 200) -> Figure:
+    tiles = _linked(folder / "survey", ".laz", healthy)
+    _write_tile(tiles[0], 52, 6)
+    _link(tiles)
+    bad = _write_bad_tiles(tiles[0])
+
+    def scan(*options: str) -> tuple[float, set[str]]:
+        command = [*LIDARAUDIT, "scan", "survey", "--workers", "2", "--no-cache", "--format", "json", *options]
+        start, done = time.perf_counter(), subprocess.run(command, cwd=folder, capture_output=True)
+        errors = (each for each in json.loads(done.stdout)["findings"] if each["severity"] == "error")
+        return time.perf_counter() - start, {Path(each["path"]).stem for each in errors}
+
+    (plain, _), (seconds, found) = scan(), scan("--config", str(dales_config(folder)))
+    shutil.rmtree(folder / "survey")
+    value = (
+        f"{len(found & bad)} found and {counted(len(found - bad), 'false error')}, in {seconds:.1f} s; "
+        f"a scan with no config takes {plain:.1f} s"
+    )
+    what = f"scan of {len(bad)} tiles that SPT cannot preprocess, among {healthy} of a million points"
+    return Figure(what, value, f"all, within {3 * plain + 20:.0f} s: three times that, plus 20 s")
+
+
+def _write_bad_tiles(source: Path) -> set[str]:
+    """Five cuts of a healthy tile that fail with the DALES settings, beside it. Gives their names."""
+    tile = laspy.read(source)
+    x, y, _ = (tile.xyz - tile.header.mins).T
+    chance = np.random.default_rng(0).random(len(x))
+    corner = (x < 40) & (y < 40)
+    cuts = {
+        "sparse": chance < 0.01,
+        "thin_corner": (x < 60) & (y < 60) & (chance < 0.05),
+        "crumb": (x < 8) & (y < 8),
+        "sliver": (y < 3) & (chance < 0.3),
+        "two_banks": corner | ((x > 290) & (x < 330) & (y > 290) & (y < 330)),
+    }
+    for name, kept in cuts.items():
+        tile[kept].write(source.with_stem(name))
+    return set(cuts)
 
 
 def _largest_tile(folder: Path) -> Iterator[Figure]:

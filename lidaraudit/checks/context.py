@@ -210,7 +210,7 @@ class CheckContext:
         ids = [labels[code] for code in range(min(max(255, *labels.ids, 0), _HIGHEST_CODE) + 1)] if labels else []
         return recipe_for(
             replace(self.config, label_map=None),
-            generation or self.generation,
+            generation or self._preprocessing_generation,
             self.settings.harmless,
             squared_distances=not lock or lock.behaviour.squared_graph_distances is not False,
             label_ids=[VOID if label is None else label for label in ids],
@@ -218,6 +218,11 @@ class CheckContext:
             scale=(lock and lock.reader.position_scale) or 1.0,
             dropped_codes=[code for code, label in enumerate(ids) if label == DROPPED],
         )
+
+    @cached_property
+    def _preprocessing_generation(self) -> int:
+        """SPT 2 in a tie. Its configs fit SPT 3 too, whose defaults differ, while SPT 3's set what SPT 2 lacks."""
+        return min((2, 3), key=lambda generation: len(list(self.misfits(generation))))
 
     def misfits(self, generation: int) -> Iterator[tuple[str, Step, str]]:
         """Each step that SPT could not build, with the config's key for its chain and the reason."""

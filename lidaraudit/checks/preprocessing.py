@@ -30,10 +30,10 @@ def sparse_tile(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
 
     - small: under 40,000 voxels, or about 40 superpoints at some level;
     - sparse: about 30 pairs or fewer within reach of an edge at some level, by the density and `graph_gap`;
-    - flat: the same, counting only the ground where heights differ by 2 m within 10 m;
+    - flat: the same, counting on as few as a fifth of the superpoints where heights differ by under 2 m within 10 m;
     - split: an empty band sets apart groups that make over 1% of the spread of the positions.
 
-    `partition_margin` multiplies these limits, and `inf` takes every sub-tile. The estimates leave out
+    `partition_margin` multiplies these limits, and 1e9 takes every sub-tile. The estimates leave out
     `pcp_regularization`, so four other sub-tiles are tried too, on windows of 80,000 voxels. A window is never a
     finding: if it fails or nearly fails, its whole sub-tile is partitioned. `lidaraudit partition` does every tile, and
     later scans use its results.

@@ -17,6 +17,7 @@ _MOST_DETACHED = 0.01  # of the variance of the positions
 
 _VOXELS_PER_CUTOFF = 3  # in a superpoint: cut-pursuit merges those below the cutoff into their neighbours
 _FIRST_SHRINK, _SHRINK = 30, 3  # the least ratios between levels that SPT's author aims at
+_WHEN_FLAT = 0.2  # the share of the usual superpoints that bare ground is counted on to make
 _ROOT_3 = 1.732
 
 
@@ -51,7 +52,7 @@ def _margin(part: SubTile, tile: TileFacts, recipe: Recipe) -> float:
     margins = [voxels / _VOXELS, _MOST_DETACHED / structure.detached if structure.detached else math.inf]
     for level, (cut, graph) in enumerate(zip(recipe.cuts, recipe.graphs, strict=True)):
         size = max(_VOXELS_PER_CUTOFF * cut.cutoff, _FIRST_SHRINK * _SHRINK**level)
-        nodes = voxels * structure.tall_share / size  # bare ground and water make a few huge superpoints
+        nodes = voxels * max(structure.tall_share, _WHEN_FLAT) / size
         candidates = nodes * _linked_share(size / density, graph.gap, recipe.squared_distances)
         margins += [nodes / _NODES, candidates / _CANDIDATES]
     return min(margins)

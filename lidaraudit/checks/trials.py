@@ -38,7 +38,7 @@ def try_preprocessing(
     if not (tiles := [tile for tile in scanned.tiles if tile.path in pending and not tile.linked]):
         return PreprocessingTrials()
     assert context.config
-    recipe = context.recipe(generation_of(scanned, context))
+    recipe = context.recipe(generation_of(scanned, context) if scanned.clouds else None)
     if isinstance(recipe, str):
         reason = f"{recipe} So SPT's preprocessing was not tried on {counted(len(tiles), 'raw tile')}."
         return PreprocessingTrials(unknowns=(Unknown(reason, f"Let SPT preprocess the tiles, {_OR_ACCEPT}", _ACCEPT),))
@@ -100,7 +100,7 @@ class _Trials:
                 f"Preprocessing {outcome} on {close[0].id}, which looked ordinary, so these settings may fail on the "
                 f"{counted(left, 'other sub-tile')} too."
             )
-            yield Unknown(reason, "Partition them all", ("--threshold", "partition-margin=inf"))
+            yield Unknown(reason, "Partition them all", ("--threshold", "partition-margin=1e9"))
 
     def _partition(self, subtiles: Iterable[RankedSubtile]) -> None:
         by_tile: dict[Path, list[RankedSubtile]] = defaultdict(list)
@@ -136,10 +136,10 @@ class _Trials:
 
 
 def _samples(ordinary: Sequence[RankedSubtile]) -> Sequence[RankedSubtile]:
-    """A few, spread evenly from the least margin to the greatest, or all if that is no more work."""
+    """The two with the least margin, a typical one and the safest, or all if that is no more work."""
     if len(ordinary) <= SAMPLES or _is_affordable(ordinary):
         return ordinary
-    return [ordinary[at * (len(ordinary) - 1) // (SAMPLES - 1)] for at in range(SAMPLES)]
+    return [*ordinary[: SAMPLES - 2], ordinary[len(ordinary) // 2], ordinary[-1]]
 
 
 def _is_affordable(subtiles: Iterable[RankedSubtile]) -> bool:

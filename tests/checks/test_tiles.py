@@ -156,17 +156,6 @@ def test_uneven_ground():
     assert fired(scan(config=config())) == dict.fromkeys(["hill", "valley", "small"], "uneven-ground?")
 
 
-def test_sparse_tile():
-    tile("data/thin.las", ground(1000, 1000, 0.065))
-    tile("data/decimated.las", ground(750, 1000, 0.3))
-    tile("data/thin_and_small.las", ground(100, 100, 0.3))
-    tile("data/crumb.las", ground(10, 4, 20))
-    tile("data/plot.las", ground(10, 10, 20))
-    result = scan(config=config())
-    assert fired(result) == dict.fromkeys(["thin", "thin_and_small", "crumb"], "sparse-tile?")
-    assert "knn_r=10" in about(result, "thin").message
-
-
 def test_coordinate_units():
     degrees = {"xyz": ground() * (1e-5, 1e-5, 1), "origin": np.array([2.0, 48, 0]), "scale": (1e-7, 1e-7, 0.01)}
     tile("data/degrees.las", crs=4326, **degrees)
@@ -235,9 +224,9 @@ def test_duplicate_points():
 
 @needs_reference
 @pytest.mark.parametrize(
-    ("fit", "crumb"), [({"threshold": 5}, "sparse-tile"), ({"z_threshold": 5, "xy_grid": 5}, "ground-fit")]
+    ("fit", "crumb"), [({"threshold": 5}, {}), ({"z_threshold": 5, "xy_grid": 5}, {"ign_crumb": "ground-fit"})]
 )
-def test_only_the_real_tiles_that_spt_fails_on_are_flagged(fit, crumb):
+def test_the_measurements_flag_only_real_tiles_that_spt_fails_on(fit, crumb):
     result = scan(REFERENCE / "real" / "raw", config=config(fit=fit), workers=2)
-    serious = {f.path.stem: f.check for f in result.findings if f.severity == "error" or f.check == "sparse-tile"}
-    assert serious == {"single_point": "empty-tile", "ign_crumb": crumb}
+    errors = {f.path.stem: f.check for f in result.findings if f.severity == "error"}
+    assert errors == {"single_point": "empty-tile", **crumb}

@@ -106,13 +106,16 @@ class Preprocessor:
         self._voxel_of_point = np.zeros(0, np.int32)
         self._levels: dict[tuple[CutSettings, ...], Superpoints] = {}
 
-    def run(self, recipe: Recipe) -> Hierarchy:
-        """The recipe must read the same labels, colour and intensity as the one that the points were read with."""
+    def run(self, recipe: Recipe, *, retry: bool = True) -> Hierarchy:
+        """The recipe must read the same labels, colour and intensity as the one that the points were read with.
+
+        With `retry`, a partition that collapses on one thread is made again as two would make it.
+        """
         made = self._run(recipe)
         # Cut-pursuit stops when its first split cuts no edge, as when it only sets far groups apart. The division
         # among threads gets past that, so many users never see this failure, and their clouds are worth having.
         collapsed = made.failure if made.failure and made.failure.cause == "one-node" else None
-        if collapsed and all(cut.parallel and cut.threads == 1 for cut in recipe.cuts):
+        if retry and collapsed and all(cut.parallel and cut.threads == 1 for cut in recipe.cuts):
             divided = self._run(recipe.with_settings(pcp_threads=[2] * len(recipe.cuts)))
             if not divided.failure:
                 return replace(divided, recipe=recipe, failure=replace(collapsed, cause="single-thread"))

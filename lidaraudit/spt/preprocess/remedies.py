@@ -65,7 +65,7 @@ def _first(
     """The first that works. With `widen`, each may raise the gaps as well."""
     for changes in tries:
         changed = recipe.with_settings(**changes)
-        made = with_least_gaps(preprocessor, changed) if widen else preprocessor.run(changed)
+        made = with_least_gaps(preprocessor, changed) if widen else preprocessor.run(changed, retry=False)
         if not made.failure:
             gaps = {} if made.recipe == changed else {"graph_gap": made.recipe.setting("graph_gap")}
             return PartitionRemedy(tuple((changes | gaps).items()), made.nodes, made.edges)
