@@ -13,7 +13,7 @@ from lidaraudit.results.audit import Audit
 
 def run_job_on_device(job: Job, work: Callable[[Job], Audit]) -> Audit:
     """Do `work` through `run_on_device`. On a cluster, the client and each worker fall back on their own."""
-    if job.settings.scan_only or not (job.config and job.dataset.clouds):  # no batch will run
+    if job.settings.scan_only or not (job.config and (job.dataset.clouds or job.dataset.planned)):  # no batch will run
         return work(job)
     name = job.settings.device
     if job.executor.is_remote and name != "cpu":  # a GPU that is asked of the workers need not be on the client

@@ -14,7 +14,7 @@ from lidaraudit.errors import AuditError
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
-from lidaraudit.results.findings import Unknown
+from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.settings.file import SettingsFile, find_settings, load_settings, merge_settings
 from lidaraudit.settings.options import OPTIONS, Settings, flag_words, options_of, read_values
 from lidaraudit.settings.values import PathLike, Paths, hyphenated
@@ -50,6 +50,8 @@ class Job:
     """The user's own dataset class, with `--spt`."""
     stale: Unknown | None = None
     """The lock is out of date, so nothing can be judged."""
+    tile_findings: tuple[Finding, ...] = ()
+    """What the partition found in raw tiles that still gave their clouds. A gate counts these as the scan's."""
 
     @property
     def judges_training(self) -> bool:
@@ -57,10 +59,16 @@ class Job:
         return self.command not in ("scan", "init") and not (self.command == "gate" and self.settings.scan_only)
 
     @property
+    def takes_raw_tiles(self) -> bool:
+        """Whether tiles with no cloud are partitioned. `fix` and the user's own chain need SPT's clouds."""
+        needs_stored = self.command == "fix" or (self.command == "replay" and self.live)
+        return bool(self.config and self.judges_training and not needs_stored)
+
+    @property
     def lacks_clouds(self) -> bool:
-        """Whether SPT has yet to make the training clouds. The dataset's unknowns then say so."""
-        config = self.needed_config()
-        return not clouds_by_chain(self.dataset, config)[config.main_split] and bool(self.dataset.unknowns)
+        """Whether there is no training cloud yet. The dataset's unknowns then say so, or its failed partitions."""
+        config, dataset = self.needed_config(), self.dataset
+        return not clouds_by_chain(dataset, config)[config.main_split] and bool(dataset.unknowns or dataset.partitioned)
 
     @property
     def spt_flags(self) -> tuple[str, ...]:

@@ -116,6 +116,7 @@ def _with_dataset(job: Job) -> Job:
         settings = locks.locked_settings(settings, job.chosen, placed.lock)
         config = locks.locked_config(config, placed.lock)
     choices: dict[str, Any] = {"hash_name": settings.hash, "cloud_list": settings.clouds, "whole_run": whole_run}
+    choices["plans"] = job.takes_raw_tiles
     if placed and config and (place := locked_place(placed.lock, placed.data_folder, settings.paths)):
         if not os.path.isdir(place.root) and job.command != "init":  # noqa: PTH112 (Path.is_dir can raise)
             raise AuditError(f"The dataset's folder, {place.root}, does not exist. If it is elsewhere, give its path.")

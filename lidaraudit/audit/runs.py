@@ -15,6 +15,7 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job, path_words
 from lidaraudit.audit.policy import Policy, worst_first
+from lidaraudit.audit.raw_tiles import with_partitions
 from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks, essential_checks
 from lidaraudit.errors import AuditError, UnreadableError
@@ -57,7 +58,10 @@ def run_scan(job: Job, *, update_baseline: bool) -> Audit:
 
 def run_replay(job: Job, command_line: Sequence[str]) -> Audit:
     spt = job.live.spt if job.live else None
-    audit = _run_checked(job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt))
+    with with_partitions(job) as job:
+        audit = _run_checked(
+            job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt)
+        )
     if audit.passed and audit.replay and not _has_replayed(job, audit):
         return replace(audit, error="There was no training batch to replay.")
     return audit
@@ -65,7 +69,8 @@ def run_replay(job: Job, command_line: Sequence[str]) -> Audit:
 
 def run_risk(job: Job) -> Audit:
     _refuse_inference(job)
-    audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
+    with with_partitions(job) as job:
+        audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
     if not (risk := audit.risk):
         return audit
     audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
@@ -78,11 +83,21 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
     """Scan, replay and forecast, and judge all three together."""
     if job.settings.scan_only:
         return run_scan(job, update_baseline=update_baseline)
-    lacks_clouds, policy = job.lacks_clouds, Policy(job, update_baseline=update_baseline)
-    if lacks_clouds or not job.dataset.clouds:
+    job.needed_config()
+    policy = Policy(job, update_baseline=update_baseline)
+    with with_partitions(job) as job:
+        return policy.judge(_gate(job, command_line))
+
+
+def _gate(job: Job, command_line: Sequence[str]) -> Audit:
+    dataset = job.dataset
+    if job.lacks_clouds or not dataset.clouds:
         audit = scan_job(job).leaving_out("No training batch was replayed.")
-        audit = audit if job.dataset.unknowns else replace(audit, input_unknowns=(_NOT_PREPROCESSED,))
-        return policy.judge(_with_unmapped_labels(job, audit))
+        if dataset.partitioned:  # No setting can accept the failures that left nothing to replay.
+            audit = replace(audit, findings=dataset.findings)
+        elif not dataset.unknowns:
+            audit = replace(audit, input_unknowns=(_NOT_PREPROCESSED,))
+        return _with_unmapped_labels(job, audit)
     with ExitStack() as stack:
         run, obstacle = None, ""
         try:
@@ -109,7 +124,7 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
         damaged = audit.replay and any(finding.severity == "error" for finding in audit.replay.findings)
         if not (audit.interrupted or damaged):
             audit = replace(audit, error=f"The gate replayed nothing. {obstacle or 'No training cloud is usable.'}")
-    return policy.judge(audit)
+    return _with_unmapped_labels(job, audit) if dataset.partitioned else audit
 
 
 def run_fix(job: Job, out: Path | None, *, dry_run: bool) -> Audit:
@@ -152,13 +167,14 @@ def _run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: boo
     Their audits have the findings of those checks, but no scan. When SPT has yet to make the clouds, `work` is not
     done. `user_code` says that it runs the user's own steps, so the keys that those may add are not unknown.
     """
-    if job.lacks_clouds and not job.lock:
+    if job.lacks_clouds and not (job.lock or job.dataset.partitioned):
         return job.audit().leaving_out(*job.dataset.not_checked)
     with nullcontext() if job.lacks_clouds else job.open_run() as run:
         _ = run and run.epochs  # a bad value is refused before the long work
         policy, used = Policy(job), {cloud.path for clouds in (run.clouds.values() if run else ()) for cloud in clouds}
         clouds = tuple(cloud for cloud in job.dataset.clouds if cloud.path in used)
-        tiles = tiles_to_preprocess(job.dataset) if job.live and job.dataset.lock else ()
+        through_reader, partitioned = job.live and job.dataset.lock, job.dataset.partitioned
+        tiles = [tile for tile in tiles_to_preprocess(job.dataset) if through_reader or tile.path in partitioned]
         dataset = replace(job.dataset, tiles=tuple(tiles), clouds=clouds, findings=())
         scanned = scan_job(replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks())), run)
         if scanned.interrupted:
@@ -182,10 +198,13 @@ def scan_job(job: Job, run: RunInputs | None = None) -> Audit:
     checks = tuple(check.name for check in choose_checks(settings.select, settings.ignore))
     hook = CloudHook(*run.cache.hook) if run and run.cache.hook else None
     lock = job.lock.lock if job.lock else None
+    # A partitioned cloud has no values to check, so the checks of its tile stand in.
+    findings = (*job.dataset.findings, *job.tile_findings)
+    dataset = replace(job.dataset, clouds=job.dataset.stored_clouds, findings=findings)
     with ThreadPoolExecutor(1) as importer:
         # torch and torch_geometric take seconds to load, which they can do while workers read the clouds.
         loading = importer.submit(importlib.import_module, "torch_geometric") if run else None
-        result = scan_dataset(job.dataset, job.config, settings, job.progress, hook, job.executor, lock, job.live)
+        result = scan_dataset(dataset, job.config, settings, job.progress, hook, job.executor, lock, job.live)
         if loading:
             loading.result()  # a second import would meet a half-loaded package, and hide the cause
     reasons: dict[str, list[str]] = {}
@@ -246,7 +265,7 @@ def _with_replay(job: Job, audit: Audit, run: RunInputs, command_line: Sequence[
 
             result = replay_run(run, ModelRunner(prepare_run(run), draw_map), command_line)
     findings = worst_first(dict.fromkeys((*run.dataset.findings, *result.findings)))
-    result = replace(result, findings=findings, seconds=time.perf_counter() - began)
+    result = replace(result, findings=findings, seconds=time.perf_counter() - began, partitioned=run.partitioned)
     audit = replace(audit, replay=result, findings=findings, interrupted=result.stopped == "interrupted")
     if run.config.prepare_only_test:
         audit = audit.leaving_out("Only inference was judged, since prepare_only_test builds no training set.")
@@ -267,7 +286,7 @@ def _with_forecast(job: Job, audit: Audit, run: RunInputs) -> Audit:
     from lidaraudit.repair.remedies import forecast_with_remedies
 
     result = forecast_with_remedies(run, _fix_arguments(job, run))
-    result = replace(result, crs=_crs(job, result))
+    result = replace(result, crs=_crs(job, result), partitioned=run.partitioned)
     if audit.replay and result.other_last_batch:  # The forecast says the same of the last batch, with the risk.
         unknowns = tuple(each for each in audit.replay.unknowns if each.flags != LIST_FLAGS)
         audit = replace(audit, replay=replace(audit.replay, unknowns=unknowns))

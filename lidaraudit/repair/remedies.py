@@ -69,8 +69,9 @@ class _Remedies:
             yield from self._drop_last()
             yield from self._change_crops()
             yield from self._keep_links()
-        yield from self._drop_level()
-        yield from self._prune()
+        if not self._run.inputs.partitioned:  # `fix` needs SPT's own clouds.
+            yield from self._drop_level()
+            yield from self._prune()
         yield from self._exclude()
 
     def _forecast(self, run: PreparedRun) -> RiskResult:

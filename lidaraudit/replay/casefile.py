@@ -13,7 +13,7 @@ from typing import Any
 
 from lidaraudit import __version__
 from lidaraudit.errors import AuditError
-from lidaraudit.formats.source import CloudSource, StoredCloud
+from lidaraudit.formats.source import CloudSource, PartitionedCloud, StoredCloud
 from lidaraudit.results.replay import Case, Centre, Failure, StepCounts
 from lidaraudit.spt.dataset.layout import CASE_FILE, MAX_CASE_BYTES
 from lidaraudit.storage import draft_beside, regular_size
@@ -45,6 +45,16 @@ class SavedCase:
     data: Mapping[str, Any]
     """The whole of `case.json`, for the keys that only one source writes."""
 
+    def sources(self) -> list[CloudSource]:
+        """The clouds inside the folder, as what they were when it was saved."""
+        slots, instances = self.data.get("partitioned", []), self.data.get("instances") is True
+        if not isinstance(slots, list):
+            raise AuditError(f"The {CASE_FILE} of {self.case.folder} is damaged: partitioned is not a list.")
+        return [
+            PartitionedCloud(file, file, instances) if slot in slots else StoredCloud(file)
+            for slot, file in enumerate(self.files)
+        ]
+
     def changes(self) -> list[str]:
         """A sentence for each cloud that differs from the one that was saved."""
         pairs = zip(self.files, self.checksums, strict=True)
@@ -66,7 +76,7 @@ def checksum(source: CloudSource) -> str:
 def describe(case: Case, source: str, checksums: Sequence[str]) -> dict[str, Any]:
     """The keys of `case.json` that every source writes."""
     clouds = [
-        {"file": f"clouds/{slot}-{path.name[-100:]}", "path": str(path), "sha256": digest}
+        {"file": f"clouds/{slot}-{_file_name(path)[-100:]}", "path": str(path), "sha256": digest}
         for slot, (path, digest) in enumerate(zip(case.clouds, checksums, strict=True))
     ]
     return {
@@ -80,6 +90,17 @@ def describe(case: Case, source: str, checksums: Sequence[str]) -> dict[str, Any
         "radius": case.radius,
         "steps": [asdict(step) for step in case.steps],
     }
+
+
+def partition_keys(sources: Sequence[CloudSource]) -> dict[str, Any]:
+    """The keys of `case.json` that say which clouds were made from raw tiles. Empty when none was."""
+    made = {slot: each for slot, each in enumerate(sources) if isinstance(each, PartitionedCloud)}
+    return {"partitioned": list(made), "instances": any(each.has_instances for each in made.values())} if made else {}
+
+
+def _file_name(cloud: Path) -> str:
+    """A cloud from a raw tile has that tile's name, but is saved as HDF5."""
+    return cloud.name if cloud.suffix.lower() == ".h5" else f"{cloud.name}.h5"
 
 
 class CaseFolders:

@@ -11,7 +11,7 @@ from lidaraudit.errors import UnreadableError, device_fault
 from lidaraudit.formats.cloud import Cloud
 from lidaraudit.formats.hdf5 import write_cloud
 from lidaraudit.formats.las_writer import write_crop
-from lidaraudit.formats.source import CloudSource
+from lidaraudit.formats.source import CloudSource, PartitionedCloud
 from lidaraudit.replay.epochs import batch_stream
 from lidaraudit.replay.gather import join, load_cloud, selections_of, take
 from lidaraudit.results.replay import Case, Failure, StepCounts
@@ -94,7 +94,8 @@ def write_sample(
         ),
     }
     keys = ", ".join(dict.fromkeys(mismatch.key for mismatch in unlike))
-    left_out = [f"{keys} in batch.h5 (the clouds differ there)"] if unlike else []
+    partitioned = any(isinstance(source, PartitionedCloud) for source in sources)  # The report says what those lack.
+    left_out = [f"{keys} in batch.h5 (the clouds differ there)"] if unlike and not partitioned else []
     for name, write in writers.items():
         try:
             write(folder / name)

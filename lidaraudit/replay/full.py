@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lidaraudit.errors import AuditError, UnreadableError, is_out_of_memory
 from lidaraudit.formats.cloud import Cloud, concatenate
-from lidaraudit.formats.source import CloudSource
+from lidaraudit.formats.source import CloudSource, PartitionedCloud
 from lidaraudit.replay.gather import CloudCache, CloudSelection, LoadedCloud, selections_of, skeleton_rows, take
 from lidaraudit.replay.inputs import REMAKE
 from lidaraudit.results.findings import Finding, Place
@@ -75,6 +75,8 @@ class FullRun:
     ) -> None:
         self.split, self.sources, self.engine, self.config = split, sources, engine, config
         self.findings: dict[tuple[str, Path], Finding] = {}
+        self.partitioned = {cloud for cloud, source in enumerate(sources) if isinstance(source, PartitionedCloud)}
+        """The clouds that were made from raw tiles. They have no features, so a batch with one cannot be run."""
         self._gaps: dict[str, None] = {}
         self._budget = memory or default_budget(torch.device("cpu"))
         self._most_bytes = 0
@@ -92,7 +94,7 @@ class FullRun:
     def stored_keys(self) -> set[Place]:
         """Those that the split's files are known to have."""
         places: set[Place] = set()
-        for source in self.sources[:_KEY_SAMPLE]:
+        for source in [each for each in self.sources if not isinstance(each, PartitionedCloud)][:_KEY_SAMPLE]:
             with suppress(UnreadableError):
                 stored = source.read(lambda level, key: False).stored
                 places.update((level, key) for level, keys in stored.items() for key in keys)
@@ -133,6 +135,8 @@ class FullRun:
     def gather(self, spec: BatchSpecs, verdict: Failure | None = None) -> GatheredBatch:
         members = spec.members(0)
         gathered = GatheredBatch(spec, [self.sources[cloud].path for cloud in members], verdict)
+        if not self.partitioned.isdisjoint(members):
+            return gathered
         self._clouds.tidy()
         for cloud in members:
             read = self._clouds.get(self.sources[cloud], self.engine.skeletons.whole.summaries[cloud])
@@ -173,6 +177,8 @@ class FullRun:
         return TensorBatch(trace, levels, {level: slots(level) for level in levels}, rows, spec.streams.cpu())
 
     def _run(self, gathered: GatheredBatch) -> FullRunResult | None:
+        if not self.partitioned.isdisjoint(gathered.spec.members(0)):
+            return None
         non_finite = (each.non_finite for each in gathered.loaded if each.non_finite)
         for finding in (*gathered.findings, *non_finite, *_collate_findings(gathered)):
             self.findings.setdefault((finding.check, finding.path), finding)

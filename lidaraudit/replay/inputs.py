@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from lidaraudit.errors import AuditError
-from lidaraudit.formats.source import CloudSource
+from lidaraudit.formats.source import CloudSource, PartitionedCloud
 from lidaraudit.parallel.executor import Executor
 from lidaraudit.progress import Progress, quiet
 from lidaraudit.results.findings import Finding, Unknown
@@ -41,18 +41,12 @@ class RunInputs:
 
     @property
     def epochs(self) -> int:
-        """Of training. For inference alone, the passes over the test clouds that rule out a risk above the limit."""
-        epochs = self.settings.epochs or self.config.max_epochs
-        if self.config.prepare_only_test:
-            epochs = self.settings.epochs or math.ceil(_RULE_OF_THREE / max(self.settings.max_risk, _LEAST_RISK))
-        if not epochs:
-            raise AuditError(
-                f"{self.config.source} does not say how long training runs. Give --set trainer.max_epochs=N, or say "
-                "how many epochs to replay with --epochs."
-            )
-        if epochs > MAX_EPOCHS:
-            raise AuditError(f"{epochs:,} epochs is more than the limit of {MAX_EPOCHS:,}.")
-        return epochs
+        return epochs_of(self.config, self.settings)
+
+    @property
+    def partitioned(self) -> int:
+        """How many of its clouds were made from raw tiles."""
+        return sum(isinstance(source, PartitionedCloud) for source in self.cache.sources.values())
 
     def passes(self, split: str) -> int:
         """How many times a replay goes through a split."""
@@ -65,10 +59,13 @@ class RunInputs:
         hollow = [path for path, flaw in flaws.items() if flaw.check == "nothing-to-replay"]
         if hollow and not archive.entries:
             raise AuditError(f"There is nothing to replay in {hollow[0]}. {flaws[hollow[0]].message}")
-        notes.findings += [
-            Finding("collate-mismatch" if path in hollow else flaw.check, "error", path, flaw.message, advice=REMAKE)
-            for path, flaw in sorted(flaws.items())
-        ]
+        for path, flaw in sorted(flaws.items()):
+            check = "collate-mismatch" if path in hollow else flaw.check
+            if isinstance(self.cache.sources[path], PartitionedCloud):  # The tile itself is not at fault.
+                reason = f"The partition of {path} could not be replayed. {flaw.message}"
+                notes.unknowns.append(Unknown(reason, "Partition it afresh", ("--no-cache",)))
+            else:
+                notes.findings.append(Finding(check, "error", path, flaw.message, advice=REMAKE))
         return archive
 
     def readable(self, split: str) -> list[CloudSource]:
@@ -90,6 +87,21 @@ class RunNotes:
             self.not_checked.append(f"{lost}, so the batches are not those that training would make.")
 
 
+def epochs_of(config: TrainingConfig, settings: Settings) -> int:
+    """Of training. For inference alone, the passes over the test clouds that rule out a risk above the limit."""
+    epochs = settings.epochs or config.max_epochs
+    if config.prepare_only_test:
+        epochs = settings.epochs or math.ceil(_RULE_OF_THREE / max(settings.max_risk, _LEAST_RISK))
+    if not epochs:
+        raise AuditError(
+            f"{config.source} does not say how long training runs. Give --set trainer.max_epochs=N, or say how many "
+            "epochs to replay with --epochs."
+        )
+    if epochs > MAX_EPOCHS:
+        raise AuditError(f"{epochs:,} epochs is more than the limit of {MAX_EPOCHS:,}.")
+    return epochs
+
+
 @contextmanager
 def open_run(
     dataset: Dataset,
@@ -101,11 +113,11 @@ def open_run(
     """Raises `AuditError` when a training epoch cannot be known. No cloud is read yet."""
     clouds, executor = clouds_to_replay(dataset, config), executor or Executor(settings.workers)
     sources = (file.source for files in clouds.values() for file in files)
-    with SkeletonCache(sources, _optional_columns(config, settings), executor, reuse=settings.cache) as cache:
+    with SkeletonCache(sources, optional_columns(config, settings), executor, reuse=settings.cache) as cache:
         yield RunInputs(dataset, config, settings, executor, progress, clouds, cache)
 
 
-def _optional_columns(config: TrainingConfig, settings: Settings) -> OptionalColumns:
+def optional_columns(config: TrainingConfig, settings: Settings) -> OptionalColumns:
     steps = [step for chain in config.chains.values() for step in chain if step.name in TRANSFORMS]
     wanted = {column for step in steps for column in TRANSFORMS[step.name].skeleton_columns(step)}
     loads_labels = LoadedKeys(config, 3).loads(1, "y")  # the generations differ only at level 0

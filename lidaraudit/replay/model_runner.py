@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lidaraudit.replay.casefile import CaseContent, CaseFolders
+from lidaraudit.replay.casefile import CaseContent, CaseFolders, partition_keys
 from lidaraudit.replay.cases import MapDrawer, spec_of, states_to_failure, step_counts, write_sample
 from lidaraudit.replay.epochs import Chunk, Chunker
 from lidaraudit.replay.full import FullRun, FullRunResult
@@ -93,12 +93,14 @@ class ModelRunner:
             for each in selections_of(states[-1])
         ]
 
+        sources = [prepared.sources[cloud] for cloud in failed.clouds]
+
         def write_files(folder: Path) -> None:
-            sources = [prepared.sources[cloud] for cloud in failed.clouds]
             if left_out := write_sample(case, sources, inputs.config, states[-1], self._draw_map, folder):
                 self.notes.not_checked.append(f"The case of {case.blamed} was saved without {'; or '.join(left_out)}.")
 
-        return case, CaseContent("replay", {"harmless": inputs.settings.harmless, "kept": kept}, write_files)
+        keys = {"harmless": inputs.settings.harmless, "kept": kept, **partition_keys(sources)}
+        return case, CaseContent("replay", keys, write_files)
 
 
 class _SplitRunner:
@@ -118,6 +120,9 @@ class _SplitRunner:
         self._seen_in_full: set[int] = set()
 
     def run(self) -> Generator[BatchResults, None, None]:
+        if self._settings.full and self._full.partitioned:
+            reason = "--full needs SPT's own clouds, so it left out the batches that hold a partitioned raw tile."
+            self._notes.unknowns.append(Unknown(reason, "Let SPT preprocess the tiles, then run this again"))
         try:
             yield from self._run_chunks()
             if not self._failed_in_full:
@@ -162,7 +167,8 @@ class _SplitRunner:
         checked: dict[int, FullRunResult] = {}
         interrupted = False
         try:
-            if chunk.first == 0 and (passed := [at for at in span if at not in failed]):
+            has_stored = len(self._full.partitioned) < len(self.prepared.paths)
+            if chunk.first == 0 and has_stored and (passed := [at for at in span if at not in failed]):
                 self._inputs.progress(f"Running a few {self.prepared.split} batches in full", 0, 1)
                 checked.update((at, ran) for at, ran in self._spot_check.run(chunk.specs, passed) if ran)
         except KeyboardInterrupt:
@@ -230,7 +236,6 @@ class _SplitRunner:
                 "on their values, and others may. --full counts them all."
             )
         if not self._settings.full and (unseen := clouds - len(self._seen_in_full)):
-            notes.append(
-                f"The values of {unseen:,} of {clouds:,} {split} clouds did not go through the chain. Use --full."
-            )
+            remedy = "" if self._full.partitioned else " Use --full."
+            notes.append(f"The values of {unseen:,} of {clouds:,} {split} clouds did not go through the chain.{remedy}")
         return notes

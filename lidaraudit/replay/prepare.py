@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lidaraudit.errors import AuditError
-from lidaraudit.formats.source import CloudSource
+from lidaraudit.formats.source import CloudSource, PartitionedCloud
 from lidaraudit.replay.epochs import Schedule, SplitPlan
 from lidaraudit.replay.inputs import RunInputs, RunNotes
 from lidaraudit.results.findings import Finding, Unknown
@@ -51,6 +51,10 @@ class PreparedRun:
             notes.unknowns.append(_unrun(split, f"{split}_transform has {name}, which is not modelled", name))
             return
         chain = chain_for(split, skeletons, config, settings.harmless)
+        if self.inputs.cache.needs.labels and not chain.traits.has_labels and split == "train":
+            for source in [each for each in sources if isinstance(each, PartitionedCloud)][:1]:
+                reason = f"The chain samples by class, and {source.path} has no labels that lidaraudit can read."
+                notes.unknowns.append(Unknown(reason, "Let SPT preprocess the tiles, then run this again"))
         if split not in config.chains and {"val": config.validates, "test": config.tests}[split]:
             reason = f"The config has no on_device_{split}_transform, so {split} batches ran no step."
             notes.unknowns.append(Unknown(reason, f"{WHOLE_CONFIG} Then run this again"))
@@ -107,11 +111,16 @@ def _kind(summary: SkeletonSummary) -> str:
 def _usable(sources: Sequence[CloudSource], archive: SkeletonArchive, notes: RunNotes) -> list[CloudSource]:
     """The clouds of the commonest kind. The others could not be batched with them."""
     kinds = {source.path: _kind(archive.entries[key_of(source.path)].summary) for source in sources}
-    for usual, count in Counter(kinds.values()).most_common(1):
-        for path, kind in kinds.items():
+    stored = {source.path: kinds[source.path] for source in sources if not isinstance(source, PartitionedCloud)}
+    for usual, count in Counter((stored or kinds).values()).most_common(1):
+        for path, kind in stored.items():
             finding = Finding("collate-mismatch", "error", path, f"It is {kind}; {count:,} others are each {usual}.")
             if kind != usual and finding not in notes.findings:
                 notes.findings.append(finding)
+        # SPT's own cloud of such a tile may be like the others, so that is no finding.
+        if odd := next((path for path, kind in kinds.items() if kind != usual and path not in stored), None):
+            reason = f"The partition of {odd} is {kinds[odd]}, so it was not replayed beside {usual}."
+            notes.unknowns.append(Unknown(reason, "Let SPT preprocess the tiles, then run this again"))
         return [source for source in sources if kinds[source.path] == usual]
     return []
 

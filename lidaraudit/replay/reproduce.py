@@ -9,23 +9,24 @@ from typing import Any
 import torch
 
 from lidaraudit.errors import AuditError
-from lidaraudit.formats.source import CloudSource, StoredCloud
+from lidaraudit.formats.source import CloudSource
+from lidaraudit.parallel.executor import Executor
 from lidaraudit.replay.casefile import CONFIG_FILE, SavedCase, open_case
 from lidaraudit.replay.cases import spec_of, states_to_failure, step_counts
 from lidaraudit.replay.full import FullRun
-from lidaraudit.replay.inputs import open_run
+from lidaraudit.replay.inputs import optional_columns
 from lidaraudit.replay.prepare import skeletons_of
 from lidaraudit.replay.spt_runner import LIGHTNING_STAGES, UNINSPECTED, failure_of, steps_of
 from lidaraudit.results.replay import Reproduction
 from lidaraudit.settings.options import Settings
 from lidaraudit.settings.values import device_name
+from lidaraudit.skeleton.cache import SkeletonCache
 from lidaraudit.skeleton.device import choose_device, default_budget
 from lidaraudit.skeleton.engine import Engine
 from lidaraudit.spt.chain import chain_for
 from lidaraudit.spt.config.documents import read_document
 from lidaraudit.spt.config.load import load_config
 from lidaraudit.spt.config.training import TrainingConfig
-from lidaraudit.spt.dataset.files import DataFile, Dataset
 from lidaraudit.spt.dataset.layout import CASE_FILE
 from lidaraudit.spt.process import SptCheckout, launch
 
@@ -38,7 +39,7 @@ def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
     notes = saved.changes()
     assert saved.case.folder is not None
     case, config = saved.case, load_config(saved.case.folder / CONFIG_FILE)
-    sources = [StoredCloud(path) for path in saved.files]
+    sources = saved.sources()
     engine = _engine(saved, sources, config, choose_device(device))
     spec = spec_of(case, range(len(sources)))
     failure = next((failed.failure for failed in engine.failures(spec)), None)
@@ -51,17 +52,18 @@ def reproduce_case(folder: Path, device: str = "auto") -> Reproduction:
         raise AuditError(unrun[0])
     failure = ran.tensor_failure.failure if ran and ran.tensor_failure else failure
     counts = step_counts(engine.chain, states_to_failure(engine.chain, list(engine.states(spec)), failure))
-    return Reproduction(case, failure, counts, (*notes, *unrun, *full.not_checked), in_full=ran is not None)
+    notes += [*unrun, *full.not_checked]
+    return Reproduction(case, failure, counts, tuple(notes), ran is not None, partitioned=bool(full.partitioned))
 
 
 def _engine(saved: SavedCase, sources: Sequence[CloudSource], config: TrainingConfig, device: torch.device) -> Engine:
     harmless = saved.data.get("harmless")
     if not isinstance(harmless, list):
         raise AuditError(f"The case.json of {saved.case.folder} is damaged: harmless is not a list.")
-    dataset = Dataset(clouds=tuple(DataFile(path, "train", path.stem) for path in saved.files), listed=True)
-    with open_run(dataset, config, Settings(cache=False, workers=1, harmless=tuple(map(str, harmless)))) as inputs:
-        archive = inputs.cache.load()
-    for path, flaw in inputs.cache.flaws.items():
+    needs = optional_columns(config, Settings(harmless=tuple(map(str, harmless))))
+    with SkeletonCache(sources, needs, Executor(1), reuse=False) as cache:
+        archive = cache.load()
+    for path, flaw in cache.flaws.items():
         raise AuditError(f"{path}: {flaw.message}")
     skeletons = skeletons_of(sources, archive, device)
     return Engine(chain_for(saved.case.split, skeletons, config, harmless), skeletons, default_budget(device))

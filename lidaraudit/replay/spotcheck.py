@@ -29,7 +29,7 @@ class SpotCheck:
     def run(self, specs: BatchSpecs, candidates: Sequence[int]) -> Iterator[tuple[int, FullRunResult | None]]:
         """Some of the candidates, each with its result. The choice depends on nothing but the batches themselves."""
         sizes = [summary.nodes[0] for summary in self._full.engine.skeletons.whole.summaries]
-        members = {at: specs.members(at) for at in candidates}
+        members = {at: own for at in candidates if self._full.partitioned.isdisjoint(own := specs.members(at))}
         voxels = {at: sum(sizes[cloud] for cloud in clouds) for at, clouds in members.items()}
         unseen, spare, any_ran = set(range(len(sizes))), SPARE_VOXELS, False
         for _ in range(MOST_BATCHES):

@@ -171,6 +171,8 @@ class ReplayResult:
     sizes: dict[str, BatchSizes] = field(default_factory=dict)
     peak_device_bytes: int | None = None
     unknowns: tuple[Unknown, ...] = ()
+    partitioned: int = 0
+    """The clouds that lidaraudit made from raw tiles."""
 
     @property
     def tallies(self) -> dict[str, Tally]:
@@ -192,10 +194,12 @@ class Reproduction:
     not_checked: tuple[str, ...] = ()
     in_full: bool = True
     """Whether it ran on the real tensors, and not on the skeleton alone."""
+    partitioned: bool = False
+    """Some of its clouds were made from raw tiles, so it has no real tensors."""
 
     @property
     def unknowns(self) -> tuple[Unknown, ...]:
-        if self.in_full or self.failure:
+        if self.in_full or self.partitioned or self.failure:
             return ()
         reason = "The batch could not be run on the real tensors, so it may still fail there."
         return (Unknown(reason, "Settle what is listed as not checked, and run the case again"),)

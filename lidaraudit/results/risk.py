@@ -140,6 +140,8 @@ class RiskResult:
     effort: float = 1.0
     unrun_chains: tuple[Unknown, ...] = ()
     """The validation and test chains that are not in the forecast."""
+    partitioned: int = 0
+    """The clouds that lidaraudit made from raw tiles. With any, the risk is for an equivalent partition."""
 
     @property
     def verdict(self) -> RiskVerdict:

@@ -126,7 +126,7 @@ class SkeletonCache:
             if key_of(path) not in self._writer.entries and path not in self.flaws
         ]
         read = partial(read_skeleton, needs=self.needs)
-        results = self._executor.map_files(read, missing, lambda source: source.path)
+        results = self._executor.map_files(read, missing, lambda source: source.file)
         with closing(results):
             for done, (source, skeleton) in enumerate(results, 1):
                 self._take(source.path, skeleton)

@@ -21,6 +21,7 @@ from tests.replay.support import clouds, stock_chain, write_config
 @dataclass(frozen=True)
 class MadeCloud:
     path: Path
+    file: Path = SLIVER
 
     def read(self, wanted):
         return StoredCloud(SLIVER).read(wanted)

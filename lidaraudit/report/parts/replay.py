@@ -54,7 +54,10 @@ def describe_reproduction(audit: Audit) -> Part:
         verdict = [f"The batch fails again: {failure_phrase(failure)}.", f"SPT {consequence(failure)}."]
         if (failure.outcome, failure.level) != (case.failure.outcome, case.failure.level):
             verdict.append(saved)
-    verdict.append("It ran on the real tensors." if result.in_full else "It could not be run in full.")
+    if result.partitioned:
+        verdict.append("It ran on an equivalent partition of the raw tiles, which has no features.")
+    else:
+        verdict.append("It ran on the real tensors." if result.in_full else "It could not be run in full.")
     sections = [
         Section("The case", [case_fields(case)], in_html=False),
         Section("Step by step", [step_table(result.steps)], in_html=False),
@@ -193,6 +196,7 @@ def _coverage(result: ReplayResult) -> Iterator[Block]:
     pairs = [
         ("Batches", f"{clouds} in batches of {result.batch_size}; the last batch holds {result.last_batch}{each}"),
         ("Epochs", f"{result.epochs:,}{planned}, in {result.seconds:,.1f} s ({setup})"),
+        ("Raw tiles", f"an equivalent partition for {counted(result.partitioned, 'cloud')}" * (result.partitioned > 0)),
         ("In full", in_full if result.full_batches else "no batch; only the steps that select nodes were run"),
         ("Failures", joined(f"{count:,} at level {level}" for level, count in sorted(result.train.levels.items()))),
     ]
@@ -245,6 +249,7 @@ def _data(result: ReplayResult) -> dict[str, Any]:
         "evaluation": {split: _tally_data(tally) for split, tally in result.evaluation.items()},
         "by_cloud": [{**plain(cloud), "rate": cloud.failures / cloud.batches} for cloud in result.clouds],
         "causes": [{**plain(cause), "silent": cause.failure.silent} for cause in result.causes],
+        "partitioned_clouds": result.partitioned,
         "full_batches": result.full_batches,
         "sizes": result.sizes,
         "peak_device_bytes": result.peak_device_bytes,

@@ -57,6 +57,8 @@ def _verdict(risk: RiskResult, *, brief: bool) -> Iterator[str]:
         yield f"{chance}, which may be on either side of {limit}."
     else:
         yield f"{chance}, {'above' if risk.verdict == 'above' else 'within'} {limit}."
+    if risk.partitioned:
+        yield "That is for an equivalent partition of the raw tiles, and SPT's own may differ a little."
     if risk.verdict != "below" and risk.clouds and not brief:
         yield f"Look first at {risk.clouds[0].path}."
     if cure := next((each for each in risk.remedies if each.per_run.against(risk.max_risk) == "below"), None):
@@ -118,6 +120,7 @@ def _data(risk: RiskResult) -> dict[str, Any]:
     return {
         **_chances(risk),
         **{name: getattr(risk, name) for name in copied.split()},
+        "partitioned_clouds": risk.partitioned,
         "silent_per_epoch": risk.silent.value,
         "silent_per_epoch_interval": [risk.silent.low, risk.silent.high],
         "clouds": [

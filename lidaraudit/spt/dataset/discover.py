@@ -3,7 +3,7 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,10 +13,11 @@ from lidaraudit.formats.tiles import is_ply
 from lidaraudit.results.findings import Finding
 from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 from lidaraudit.spt.dataset import layout, selection
-from lidaraudit.spt.dataset.files import DataFile, Dataset, parse_cloud_id
+from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, parse_cloud_id
 from lidaraudit.spt.dataset.hashes import choose_hash
 from lidaraudit.spt.dataset.layout import CLOUD_SUFFIXES, TILE_SUFFIXES, FolderListing, TreePlace, absolute, cloud_place
 from lidaraudit.spt.dataset.stock import stock_ids
+from lidaraudit.spt.dataset.unmade import lacks_tiles, unmade_clouds
 
 _Placed = tuple[DataFile, TreePlace | None]
 """A file, and the place of its folder when that was reached by searching a dataset tree."""
@@ -38,6 +39,17 @@ class _FoundFiles:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _RunFiles:
+    """What decides which of the clouds that were found a run reads, and which it lacks."""
+
+    found: _FoundFiles
+    raw_files: Sequence[DataFile]
+    config: TrainingConfig | None
+    cloud_list: Path | None
+    in_tree: bool
+
+
 def discover(
     paths: Iterable[Path],
     *,
@@ -45,10 +57,12 @@ def discover(
     hash_name: str | None = None,
     cloud_list: Path | None = None,
     whole_run: bool = False,
+    plans: bool = False,
 ) -> Dataset:
     """The files at `paths`, in the order given and then by split and id. No data file is opened.
 
-    With `whole_run`, also the other clouds that the config's run reads, and what is unknown about those.
+    With `whole_run`, also the other clouds that the config's run reads, and what is unknown about those. With `plans`
+    too, `Dataset.planned` has the clouds that the raw tiles would give.
     """
     paths = [Path(path) for path in paths]
     found = _search(paths)
@@ -83,24 +97,71 @@ def discover(
         dataset = dataset.noting(f"Clouds outside any hash folder were left out: {strays:,}.")
 
     # Compare them with the clouds that the run reads.
-    on_disk = dataset.clouds
-    dataset = selection.keep_tiling(dataset, config, found.untiled) if config else dataset
-    if cloud_list and usable:
-        dataset = selection.apply_list(dataset, on_disk, Path(cloud_list), config)
-    if not whole_run:
-        return dataset
-    if not config or not on_disk:
+    raw_files = _raw_files(root, found) if whole_run and config else []
+    run = _RunFiles(found, raw_files, config, cloud_list and Path(cloud_list), in_tree)
+    if plans and (usable or choice.is_new):
+        dataset = dataset.planning(_planned(dataset, run, is_new=choice.is_new))
+    chosen = _chosen(dataset, run if usable else replace(run, cloud_list=None))
+    return _with_unknowns(chosen, dataset.clouds, run) if whole_run and dataset.clouds else chosen
+
+
+def _chosen(dataset: Dataset, run: _RunFiles) -> Dataset:
+    """The dataset without the clouds that the tiling or the user's list leave out."""
+    kept = selection.keep_tiling(dataset, run.config, run.found.untiled) if run.config else dataset
+    return selection.apply_list(kept, dataset.clouds, run.cloud_list, run.config) if run.cloud_list else kept
+
+
+def _with_unknowns(dataset: Dataset, on_disk: Sequence[DataFile], run: _RunFiles) -> Dataset:
+    if not (config := run.config):
         return dataset
     # In a tree, even the sub-tiles that are named one by one must make whole tiles.
-    tiled = [c for c in on_disk if c.path not in found.untiled or (in_tree and parse_cloud_id(c.id)[0] != c.id)]
+    tiled = [c for c in on_disk if c.path not in run.found.untiled or (run.in_tree and parse_cloud_id(c.id)[0] != c.id)]
     unknowns = (
         *dataset.unknowns,
-        *selection.missing_tiles(dataset, on_disk, _raw_files(root, found), config),
+        *selection.missing_tiles(dataset, on_disk, run.raw_files, config),
         *selection.missing_subtiles(dataset, tiled, config),
         *selection.unlisted_validation(dataset, config),
-        *(selection.missing_splits(dataset, config) if in_tree else ()),
+        *(selection.missing_splits(dataset, config) if run.in_tree else ()),
     )
     return replace(dataset, unknowns=unknowns)
+
+
+def _planned(dataset: Dataset, run: _RunFiles, *, is_new: bool) -> Dataset:
+    """The run as it will be once SPT has preprocessed the raw tiles. `is_new`: it will use a new hash folder."""
+    found, config, older = run.found, run.config, [file for file, _ in run.found.clouds]
+    assert config
+    whole = {cloud.id for cloud in dataset.clouds if cloud.path in found.untiled}  # They count whatever the tiling.
+    names_clouds = not found.named.isdisjoint(cloud.path for cloud in dataset.clouds)
+    tiling, needed = selection.tiling_in_use(dataset.clouds or older, config), selection.preprocessed_splits(config)
+    unmade = []
+    for cloud in unmade_clouds(run.raw_files, dataset.clouds, older, tiling):
+        tile = cloud.tile
+        is_loose = selection.may_be_any_split(tile)
+        is_ruled_out = names_clouds and tile.split == "train" and not is_loose and tile.path not in found.named
+        is_needed = tile.split in needed or run.cloud_list or not dataset.root
+        if is_needed and not is_ruled_out and tile.id not in whole:
+            unmade.append(cloud)
+    if not unmade:
+        return dataset
+    if is_new and (run.cloud_list or not lacks_tiles(run.raw_files, older)):
+        note = "No cloud on disk was made with this config, so none was used. To use them, give --hash."
+        dataset = replace(dataset, unknowns=()).noting(note)
+    # The order decides the batches, so it is the one that the stored clouds will have.
+    clouds = (*dataset.clouds, *unmade)
+    if not found.named:
+        clouds = tuple(sorted(clouds, key=lambda cloud: (SPLITS.index(cloud.split), cloud.id)))
+    run = replace(run, in_tree=run.in_tree or bool(dataset.root))
+    planned = _chosen(replace(dataset, clouds=clouds), run)
+    needed |= {"train"} if planned.listed or not dataset.root else set()
+    kept = tuple(each for each in planned.clouds if each.split in needed or not isinstance(each, RawCloud))
+    planned = replace(planned, clouds=kept)
+    # A list of the training clouds does not rule out a tile that may be in another split.
+    trained = {cloud.tile for cloud in planned.raw_clouds}
+    accounted = [each for each in clouds if not isinstance(each, RawCloud) or each.tile in trained]
+    if guessed := {tile.path for tile in trained if tile.split == "train" and selection.may_be_any_split(tile)}:
+        note = f"Raw tiles in no split's folder were taken as training tiles: {len(guessed):,}."
+        planned = planned if planned.listed else planned.noting(note)
+    return _with_unknowns(planned, accounted, run)
 
 
 def discover_tiles(paths: Iterable[Path]) -> Dataset:
@@ -208,8 +269,11 @@ def _in_other_hash(path: Path, chosen: str | None) -> bool:
 def _raw_files(root: Path | None, found: _FoundFiles) -> list[DataFile]:
     """Every file in the tree's raw/, even if the user did not give it. With no tree, the tiles that were given."""
     raw = root and _child(root, "raw")
-    placed = _placed(raw, layout.walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, layout.tile_place) if raw else found.tiles
-    return [file for file, _ in _as_stock(placed)]
+    if not raw:
+        return list(_distinct(file for file, _ in _as_stock(found.tiles)))
+    placed = _placed(raw, layout.walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, layout.tile_place)
+    named = [each for each in found.tiles if each[0].path in found.named]
+    return list(_distinct(file for file, _ in _as_stock([*placed, *named])))
 
 
 def _placed(

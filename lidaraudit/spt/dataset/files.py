@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lidaraudit.errors import AuditError
-from lidaraudit.formats.source import CloudSource, StoredCloud
+from lidaraudit.formats.source import CloudSource, PartitionedCloud, StoredCloud
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.lock import Lock
 from lidaraudit.spt.config.training import SPLITS, WHOLE_CONFIG, Tiling, TrainingConfig
+from lidaraudit.spt.dataset.layout import absolute
 
 _SUBTILE_SUFFIX = re.compile(r"__TILE_(?:\d+-\d+_OF_(\d{1,9})-(\d{1,9})|\d+_OF_(\d{1,9}))\Z")
 
@@ -26,6 +27,22 @@ class DataFile:
     def source(self) -> CloudSource:
         """Where a cloud's content comes from. A subclass may give a source that is not a stored file."""
         return StoredCloud(self.path)
+
+
+@dataclass(frozen=True)
+class RawCloud(DataFile):
+    """A cloud that SPT has yet to make. Its path is its tile's, followed by the sub-tile's id if there is a tiling."""
+
+    tile: DataFile
+    tiling: Tiling
+    part: int
+    """The sub-tile's number in SPT's order."""
+    partition: PartitionedCloud | None = None
+
+    @property
+    def source(self) -> CloudSource:
+        assert self.partition, "a run has only the raw clouds that were partitioned"
+        return self.partition
 
 
 @dataclass(frozen=True)
@@ -56,10 +73,31 @@ class Dataset:
     """The raw files that the lock lists and that SPT needs, but that do not exist."""
     pending: frozenset[Path] = frozenset()
     """The raw tiles that the lock lists, and that lack a cloud."""
+    planned: "Dataset | None" = None
+    """The same run with a `RawCloud` for each cloud that its raw tiles would give. None when it lacks none."""
+    partitioned: frozenset[Path] = frozenset()
+    """The raw tiles that were partitioned for this run, whether or not that succeeded."""
+
+    @property
+    def stored_clouds(self) -> tuple[DataFile, ...]:
+        return tuple(cloud for cloud in self.clouds if not isinstance(cloud, RawCloud))
+
+    @property
+    def raw_clouds(self) -> tuple[RawCloud, ...]:
+        return tuple(cloud for cloud in self.clouds if isinstance(cloud, RawCloud))
 
     def noting(self, *sentences: str) -> "Dataset":
         """A copy with more sentences in `not_checked`."""
-        return replace(self, not_checked=(*self.not_checked, *sentences))
+        planned = self.planned and self.planned.noting(*sentences)
+        return replace(self, not_checked=(*self.not_checked, *sentences), planned=planned)
+
+    def planning(self, planned: "Dataset") -> "Dataset":
+        """A copy with `planned`, if that has any raw cloud. Their tiles join its own, so that a gate scans them."""
+        if not planned.raw_clouds:
+            return self
+        known = {absolute(tile.path) for tile in planned.tiles}
+        others = dict.fromkeys(cloud.tile for cloud in planned.raw_clouds if absolute(cloud.tile.path) not in known)
+        return replace(self, planned=replace(planned, tiles=(*planned.tiles, *others)))
 
 
 def parse_cloud_id(cloud_id: str) -> tuple[str, Tiling]:
@@ -80,6 +118,14 @@ def subtile_ids(tile_id: str, tiling: Tiling) -> list[str]:
     if tiling.pc:
         return [f"{tile_id}__TILE_{i + 1}_OF_{2**tiling.pc}" for i in range(2**tiling.pc)]
     return [tile_id]
+
+
+def raw_clouds(tile: DataFile, tiling: Tiling) -> list[RawCloud]:
+    """The clouds that SPT would make from one raw tile, in its order."""
+    return [
+        RawCloud(tile.path if name == tile.id else tile.path / Path(name).name, tile.split, name, tile, tiling, part)
+        for part, name in enumerate(subtile_ids(tile.id, tiling))
+    ]
 
 
 def clouds_to_replay(dataset: Dataset, config: TrainingConfig) -> dict[str, tuple[DataFile, ...]]:
@@ -124,10 +170,12 @@ def for_inference(dataset: Dataset) -> Dataset:
         return tuple(file for file in files if file.split == "test")
 
     is_flat = all(tile.split == "train" for tile in dataset.tiles)  # Any tile of a flat raw/ may be a test tile.
+    planned = dataset.planned and for_inference(dataset.planned)
     return replace(
         dataset,
         tiles=dataset.tiles if is_flat and dataset.root else tested(dataset.tiles),
         clouds=tested(dataset.clouds),
+        planned=planned if planned and planned.raw_clouds else None,
     )
 
 
@@ -135,13 +183,16 @@ def tiles_to_preprocess(dataset: Dataset) -> list[DataFile]:
     """The raw tiles that SPT will read. It skips those whose clouds exist."""
     if dataset.lock:
         return [tile for tile in dataset.tiles if tile.path in dataset.pending]
-    made = {parse_cloud_id(cloud.id)[0] for cloud in dataset.clouds} | dataset.unused
-    return [tile for tile in dataset.tiles if tile.id not in made]
+    made = {parse_cloud_id(cloud.id)[0] for cloud in dataset.stored_clouds} | dataset.unused
+    return [tile for tile in dataset.tiles if tile.id not in made or tile.path in dataset.partitioned]
 
 
 def is_confirmed(dataset: Dataset, config: TrainingConfig) -> bool:
     """Whether the user named the training clouds, so that their number is SPT's."""
-    return dataset.listed or all(cloud.path in dataset.named for cloud in clouds_by_chain(dataset, config)["train"])
+    files = (
+        cloud.tile if isinstance(cloud, RawCloud) else cloud for cloud in clouds_by_chain(dataset, config)["train"]
+    )
+    return dataset.listed or all(file.path in dataset.named for file in files)
 
 
 def _refuse_unknown_epochs(dataset: Dataset, config: TrainingConfig) -> None:

@@ -1,19 +1,21 @@
 """Finds the tiles and clouds of a run from its lock, which says what the user's dataset class lists."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lidaraudit.results.findings import Unknown
 from lidaraudit.results.lock import ListedCloud, Lock
-from lidaraudit.spt.config.training import TrainingConfig
+from lidaraudit.spt.config.training import Tiling, TrainingConfig
 from lidaraudit.spt.dataset import selection
-from lidaraudit.spt.dataset.files import DataFile, Dataset, parse_cloud_id
+from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, parse_cloud_id, raw_clouds
 from lidaraudit.spt.dataset.layout import TILE_SUFFIXES, absolute, ancestor
 from lidaraudit.wording import counted, joined
 
 _NAMES_SHOWN = 3
+_Listed = tuple[str, ListedCloud]
+"""A cloud with the split that reads it."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def locked_dataset(
     cloud_list: Path | None,
     whole_run: bool,
     any_format: bool,
+    plans: bool = False,
 ) -> Dataset:
     """As `discover`, with the lock's lists. With `any_format`, the user's own reader will read the tiles."""
     root = place.root
@@ -85,17 +88,44 @@ def locked_dataset(
         ),
         pending=frozenset(root / name for name in pending),
     )
-    unmade = [file for key, file in files.items() if key not in made]
+    if foreign:
+        dataset = dataset.noting(f"Raw tiles that only your own reader knows were not scanned: {len(foreign):,}.")
+    dataset = replace(dataset, unknowns=tuple(_unread(foreign & pending, root)))
+    unmade = {key: file for key, file in files.items() if key not in made and whole_run}
+    if plans and (raw := _raw_clouds(listed, unmade, {name: tiles[name] for name in tiles.keys() - absent}, config)):
+        clouds = tuple(raw.get(key, file) for key, file in files.items() if key in made or key in raw)
+        left = [file for key, file in unmade.items() if key not in raw]
+        why = " Only a LAS, LAZ or PLY file that is one tile can be partitioned."
+        dataset = dataset.planning(_narrowed(replace(dataset, clouds=clouds), left, cloud_list, config, why))
+    return _narrowed(dataset, list(unmade.values()), cloud_list, config)
+
+
+def _raw_clouds(
+    listed: Sequence[_Listed], unmade: Collection[_Listed], tiles: Mapping[str, DataFile], config: TrainingConfig
+) -> dict[_Listed, RawCloud]:
+    """Those of the unmade clouds that are a whole raw file in a known format, or a sub-tile of one."""
+    # Only the user's reader knows how it cuts several tiles from one file.
+    shared = {each.raw for _, each in listed if each.raw in tiles and parse_cloud_id(each.id)[0] != tiles[each.raw].id}
+    names = {each.raw for _, each in unmade if each.raw in tiles and each.raw.lower().endswith(TILE_SUFFIXES)} - shared
+    known = {(name, cloud.id): cloud for name in names for cloud in raw_clouds(tiles[name], config.tiling or Tiling())}
+    return {
+        (split, each): replace(known[each.raw, each.id], split=split)
+        for split, each in unmade
+        if each.raw and (each.raw, each.id) in known
+    }
+
+
+def _narrowed(
+    dataset: Dataset, unmade: Sequence[DataFile], cloud_list: Path | None, config: TrainingConfig, why: str = ""
+) -> Dataset:
+    """The dataset as the user's list leaves it, with an unknown for the clouds that it still lacks."""
     if cloud_list:
         dataset = selection.apply_list(dataset, dataset.clouds, cloud_list, config)
         unmade = [file for file in unmade if file.split != "train" and parse_cloud_id(file.id)[0] not in dataset.unused]
-    if foreign:
-        dataset = dataset.noting(f"Raw tiles that only your own reader knows were not scanned: {len(foreign):,}.")
-    unknowns = [*(_not_preprocessed(unmade, dataset.hash) if whole_run else ()), *_unread(foreign & pending, root)]
-    return replace(dataset, unknowns=tuple(unknowns))
+    return replace(dataset, unknowns=(*_not_preprocessed(unmade, dataset.hash, why), *dataset.unknowns))
 
 
-def _listed(lock: Lock, config: TrainingConfig, hash_name: str | None) -> Iterator[tuple[str, ListedCloud]]:
+def _listed(lock: Lock, config: TrainingConfig, hash_name: str | None) -> Iterator[_Listed]:
     for split, clouds in lock.splits.items():
         if split != "val" or not config.val_on_test:  # Then `clouds_by_chain` validates on the test clouds.
             for each in clouds:
@@ -117,11 +147,11 @@ def _is_in(place: LockedPlace, name: str | None) -> bool:
     return name is not None and name.startswith(place.parts)
 
 
-def _not_preprocessed(unmade: Sequence[DataFile], hash_name: str | None) -> Iterator[Unknown]:
+def _not_preprocessed(unmade: Sequence[DataFile], hash_name: str | None, why: str) -> Iterator[Unknown]:
     if names := list(dict.fromkeys(file.id for file in unmade)):
         reason = (
             f"SPT has yet to make {counted(len(names), 'cloud')} of this run, in the hash folder {hash_name}: "
-            f"{joined(names, _NAMES_SHOWN)}."
+            f"{joined(names, _NAMES_SHOWN)}.{why}"
         )
         yield Unknown(reason, "Let SPT finish its preprocessing, then run this again")
 

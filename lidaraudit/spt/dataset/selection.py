@@ -47,7 +47,7 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
     by_id: dict[str, DataFile] = {}
     for cloud in on_disk:
         by_id.setdefault(cloud.id, cloud)
-    tiling = _tiling_in_use(dataset.clouds, config)
+    tiling = tiling_in_use(dataset.clouds, config)
     kept = {cloud.id for cloud in dataset.clouds}
 
     ids: dict[str, None] = {}
@@ -59,14 +59,18 @@ def apply_list(dataset: Dataset, on_disk: Sequence[DataFile], path: Path, config
         if len(ids) > MAX_LISTED:
             raise AuditError(f"{path} stands for more than {MAX_LISTED:,} clouds.")
     training = [replace(by_id[name], split="train") for name in ids if name in by_id]
-    if not training:
+    if not training and not dataset.planned:
         example = f" An id is the path below the hash folder, such as {on_disk[0].id}." if on_disk else ""
         raise AuditError(f"None of the clouds that {path} lists was found.{example}")
 
+    unmade = dict.fromkeys(cloud.id for cloud in (dataset.planned.raw_clouds if dataset.planned else ()))
+    if waiting := [name for name in ids if name in unmade and name not in by_id]:
+        unknown = Unknown(f"{path} lists {joined(waiting, _NAMES_SHOWN)}, with no cloud yet.", f"First {_PREPROCESS}")
+        dataset = replace(dataset, unknowns=(*dataset.unknowns, unknown))
     missing = tuple(
         Finding("unreadable-file", "error", path, f"The list names {name}, but there is no {name}.h5.")
         for name in ids
-        if name not in by_id
+        if name not in by_id and name not in unmade
     )
     others = (cloud for cloud in dataset.clouds if cloud.split != "train" and parse_cloud_id(cloud.id)[0] not in unused)
     clouds = (*training, *others)
@@ -109,14 +113,14 @@ def missing_tiles(
 ) -> Iterator[Unknown]:
     """The raw tiles with no cloud, apart from those that the user's list rules out."""
     sources = {(cloud.split, parse_cloud_id(cloud.id)[0]) for cloud in on_disk}
-    needed = _preprocessed_splits(config)
+    needed = preprocessed_splits(config)
     missing = [
         tile
-        for tile in _without_clouds(_tiles_among(raw_files, sources), sources)
-        if (tile.split in needed or _may_be_any_split(tile)) and tile.id not in dataset.unused
+        for tile in without_clouds(_tiles_among(raw_files, sources), sources)
+        if (tile.split in needed or may_be_any_split(tile)) and tile.id not in dataset.unused
     ]
-    training = [tile for tile in missing if tile.split == "train" and not _may_be_any_split(tile)]
-    others = [tile for tile in missing if tile.split != "train" or _may_be_any_split(tile)]
+    training = [tile for tile in missing if tile.split == "train" and not may_be_any_split(tile)]
+    others = [tile for tile in missing if tile.split != "train" or may_be_any_split(tile)]
     named = dataset.listed or not dataset.named.isdisjoint(cloud.path for cloud in on_disk)
     for tiles, is_training in (([] if named else training, True), (others, False)):
         if tiles:
@@ -127,12 +131,12 @@ def missing_tiles(
 
 def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: TrainingConfig) -> Iterator[Unknown]:
     """The tiles that have some clouds `on_disk`, but not all those that the tiling makes."""
-    needed = _preprocessed_splits(config) - ({"train"} if dataset.listed else set())
+    needed = preprocessed_splits(config) - ({"train"} if dataset.listed else set())
     pieces: dict[_TileKey, set[str]] = defaultdict(set)
     for cloud in on_disk:
         if cloud.split in needed and (tile_id := parse_cloud_id(cloud.id)[0]) not in dataset.unused:
             pieces[cloud.split, tile_id].add(cloud.id)
-    tiling = _tiling_in_use(on_disk, config)
+    tiling = tiling_in_use(on_disk, config)
     suffixes = subtile_ids("", tiling)
     absent: dict[bool, dict[str, str]] = defaultdict(dict)
     for (split, tile_id), present in pieces.items():
@@ -144,18 +148,18 @@ def missing_subtiles(dataset: Dataset, on_disk: Sequence[DataFile], config: Trai
         yield _with_remedy(reason, "" if is_training else next(iter(names)))
 
 
-def _tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) -> Tiling:
+def tiling_in_use(clouds: Iterable[DataFile], config: TrainingConfig | None) -> Tiling:
     """The config's tiling, or else the one that all the clouds share."""
     tilings = {parse_cloud_id(cloud.id)[1] for cloud in clouds}
     return (config and config.tiling) or (tilings.pop() if len(tilings) == 1 else Tiling())
 
 
-def _preprocessed_splits(config: TrainingConfig) -> set[str]:
+def preprocessed_splits(config: TrainingConfig) -> set[str]:
     """The splits that SPT preprocesses. The training split is always one, even when it trains on another."""
     return {config.main_split, *(split for split in SPLITS if chains_run_on(split, config))}
 
 
-def _may_be_any_split(tile: DataFile) -> bool:
+def may_be_any_split(tile: DataFile) -> bool:
     """Whether it lies in raw/ with no folder for its split."""
     place = tile_place(tile.path.parent)
     return bool(place and absolute(place.home.joinpath(*place.below)) == absolute(tile.path.parent))
@@ -176,7 +180,7 @@ def _tiles_among(files: Sequence[DataFile], sources: Collection[_TileKey]) -> li
     return [file for file in files if (file.path.suffix, file.id.count("/")) in kinds]
 
 
-def _without_clouds(tiles: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
+def without_clouds(tiles: Sequence[DataFile], sources: Collection[_TileKey]) -> list[DataFile]:
     """The tiles that no cloud was made from.
 
     A dataset class may name its clouds freely. So each source is matched by split and id, or else by id alone, or else
