@@ -50,8 +50,8 @@ class Job:
     """The user's own dataset class, with `--spt`."""
     stale: Unknown | None = None
     """The lock is out of date, so nothing can be judged."""
-    tile_findings: tuple[Finding, ...] = ()
-    """What the partition found in raw tiles that still gave their clouds. A gate counts these as the scan's."""
+    raw_findings: tuple[Finding, ...] = ()
+    """What was found as raw tiles were partitioned, and that cost the run no cloud. They count as the scan's."""
 
     @property
     def judges_training(self) -> bool:

@@ -15,9 +15,9 @@ from lidaraudit.audit.job import Job
 from lidaraudit.checks.context import CheckContext
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.source import PartitionedCloud
-from lidaraudit.results.findings import Unknown
+from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.partition import TilePartition
-from lidaraudit.spt.dataset.files import Dataset, RawCloud, clouds_to_replay
+from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, clouds_by_chain, clouds_to_replay
 from lidaraudit.storage import cache_folder
 from lidaraudit.wording import counted, joined
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _NAMES_SHOWN = 3
 _CLOUDS_TRIED = 16  # to find a stored cloud that can be read
+_START_SECONDS = 2.0  # for the workers to load their libraries
 _PREPROCESS = "Let SPT preprocess the tiles, then run this again"
 
 
@@ -39,7 +40,7 @@ def with_partitions(job: Job) -> Iterator[Job]:
     if not (planned := job.dataset.planned):
         yield job
         return
-    example = _stored_example(planned)
+    example = _example((*planned.stored_clouds, *planned.earlier))
     recipe = _recipe(job, planned, example)
     if isinstance(recipe, Unknown):
         yield replace(job, dataset=_with_obstacle(job.dataset, recipe))
@@ -49,12 +50,13 @@ def with_partitions(job: Job) -> Iterator[Job]:
         # Only the user's reader knows whether it gives instances, and a panoptic run cannot do without them.
         panoptic = "obj" in (job.needed_config().segment_load_keys or ())
         instances = "obj" in example.stored[example.bottom] if example else panoptic
-        yield _with_results(job, planned, recipe, results, instances=instances)
+        job = _with_results(job, planned, recipe, results, instances=instances)
+        yield job if planned.stored_clouds else _with_key_faults(job, recipe)
 
 
-def _stored_example(dataset: Dataset) -> Cloud | None:
-    """A stored cloud with no key loaded. It shows which SPT made the run's clouds, and what the reader gives."""
-    for cloud in dataset.stored_clouds[:_CLOUDS_TRIED]:
+def _example(clouds: Sequence[DataFile]) -> Cloud | None:
+    """A stored cloud with no key loaded. It shows which SPT made the user's clouds, and what the reader gives."""
+    for cloud in clouds[:_CLOUDS_TRIED]:
         with suppress(UnreadableError):
             return cloud.source.read(lambda level, key: False)
     return None
@@ -74,7 +76,7 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
     except AuditError as error:
         return Unknown(str(error), "Correct that, then run this again")
     _ = context.measuring  # It refuses a tiling that is past the limit.
-    recipe = context.recipe(example.layout.generation if example else None)
+    recipe = context.recipe(_generation(context, example, is_current=bool(planned.stored_clouds)))
     if isinstance(recipe, str):
         return Unknown(recipe, _PREPROCESS)
     selects = any(selects_by_mask(step) for steps in config.chains.values() for step in steps)
@@ -85,6 +87,17 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
         remedy = "Run `lidaraudit init`, which finds your map. Or write pairs of code and id in place of MAP"
         return Unknown("The chain samples by class, and there is no label map.", remedy, ("--label-map", "MAP"))
     return recipe
+
+
+def _generation(context: CheckContext, example: Cloud | None, *, is_current: bool) -> int:
+    """The SPT that would make the clouds. It decides how batches fail, too. `is_current`: the run reads `example`."""
+    older, newer = (len(list(context.misfits(generation))) for generation in (2, 3))
+    if example and (is_current or older == newer):
+        return example.layout.generation
+    if older != newer:
+        return context.generation
+    # Every stock config of SPT 3 has parameters that SPT 2 lacks, and only SPT 3 loses links.
+    return 3 if context.lock and context.lock.behaviour.keeps_links is False else 2
 
 
 def _with_obstacle(dataset: Dataset, obstacle: Unknown) -> Dataset:
@@ -121,14 +134,15 @@ def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, folder: Pat
     tasks = [TileTask(path, name, tuple(sorted(own))) for (path, name), own in parts.items()]
     runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=folder)
     left = [task for task in tasks if not runner.cached(task)]
-    stage = f"Partitioning {counted(len(left), 'raw tile')}, for about {_duration(runner.estimate_seconds(left))}"
+    seconds = _START_SECONDS + runner.estimate_seconds(left)
+    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes about {_duration(seconds)}"
     with closing(runner.run(tasks, lambda _, done, total: job.progress(stage, done, total))) as results:
         return sorted(results, key=lambda result: result.path)
 
 
 def _duration(seconds: float) -> str:
     if seconds < 100:
-        return f"{max(seconds, 1):.0f} s"
+        return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
@@ -155,7 +169,21 @@ def _with_results(
         partitioned=frozenset(result.path for result in results),
     )
     dataset = dataset.noting(*_notes(planned, dataset, recipe, results))
-    return replace(job, dataset=dataset, tile_findings=tuple(each for each in findings if each.path not in lost))
+    return replace(job, dataset=dataset, raw_findings=tuple(each for each in findings if each.path not in lost))
+
+
+def _with_key_faults(job: Job, recipe: Recipe) -> Job:
+    """With no stored cloud, the scan cannot tell whether the chains and the model would find their keys."""
+    from lidaraudit.checks.planned_keys import CHECK, planned_key_faults
+
+    if CHECK in job.settings.ignore:
+        return job
+    config, dataset = job.needed_config(), job.dataset
+    splits = [split for split, clouds in clouds_by_chain(dataset, config).items() if clouds]
+    found = list(planned_key_faults(CheckContext(config, job.settings), recipe, splits))
+    dataset = replace(dataset, unknowns=(*dataset.unknowns, *(each for each in found if isinstance(each, Unknown))))
+    findings = (each for each in found if isinstance(each, Finding))
+    return replace(job, dataset=dataset, raw_findings=(*job.raw_findings, *findings))
 
 
 def _unchecked(results: Sequence[TilePartition]) -> Iterator[Unknown]:
@@ -172,7 +200,7 @@ def _notes(planned: Dataset, dataset: Dataset, recipe: Recipe, results: Sequence
     if made:
         yield (
             f"SPT has yet to make {counted(len(made), 'cloud')}, so lidaraudit partitioned the raw tiles as SPT "
-            f"{recipe.generation} would. Such clouds have no features, so their keys and values were not checked. "
+            f"{recipe.generation} would. Such clouds have no features, so their values were not checked. "
             "Run this again once SPT has made them."
         )
     if lost := len(wanted - made):

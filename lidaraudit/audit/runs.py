@@ -199,7 +199,7 @@ def scan_job(job: Job, run: RunInputs | None = None) -> Audit:
     hook = CloudHook(*run.cache.hook) if run and run.cache.hook else None
     lock = job.lock.lock if job.lock else None
     # A partitioned cloud has no values to check, so the checks of its tile stand in.
-    findings = (*job.dataset.findings, *job.tile_findings)
+    findings = (*job.dataset.findings, *job.raw_findings)
     dataset = replace(job.dataset, clouds=job.dataset.stored_clouds, findings=findings)
     with ThreadPoolExecutor(1) as importer:
         # torch and torch_geometric take seconds to load, which they can do while workers read the clouds.

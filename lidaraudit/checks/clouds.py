@@ -203,10 +203,10 @@ def missing_key(scanned: ScannedDataset, context: CheckContext) -> Iterator[Prob
                 else:
                     by_cause[need.removed_by].append(need)
             if lacking := by_cause.pop("", None):
-                keys, place = _described(lacking)
+                keys, place = described_keys(lacking)
                 problem = Problem(f"The cloud lacks {keys}.", place, path=cloud.path)
             for cause, missing in by_cause.items():
-                fault = _config_fault(missing, cause, config.source)
+                fault = config_fault(missing, cause, config.source)
                 config_faults.setdefault(fault.message, fault)
         # A split that links to another's folder may need more of its clouds.
         if problem and not (cloud.linked and (cloud.id, problem.message) in reported):
@@ -239,7 +239,7 @@ def _chains(split: str, scanned: ScannedDataset, config: TrainingConfig) -> list
     return listed or chains_run_on(split, config) or [split]
 
 
-def _described(missing: Iterable[MissingKey]) -> tuple[str, str]:
+def described_keys(missing: Iterable[MissingKey]) -> tuple[str, str]:
     """A clause that lists the keys with their levels and readers, and the place for the finding."""
     by_key: dict[str, dict[int, str]] = defaultdict(dict)
     for need in missing:
@@ -251,9 +251,9 @@ def _described(missing: Iterable[MissingKey]) -> tuple[str, str]:
     return "; and ".join(clauses), place_of(sorted({level for levels in by_key.values() for level in levels}), by_key)
 
 
-def _config_fault(missing: list[MissingKey], cause: str, config: Path) -> Problem:
+def config_fault(missing: list[MissingKey], cause: str, config: Path) -> Problem:
     """The fault is the config's, so it is reported once for all the clouds."""
-    keys, place = _described(missing)
+    keys, place = described_keys(missing)
     if cause.endswith("_load_keys"):
         return Problem(f"datamodule.{cause} leaves out {keys}.", place, f"Add it to datamodule.{cause}.", path=config)
     return Problem(f"{cause} removes {keys} later.", place, "Keep the key until it has been read.", path=config)

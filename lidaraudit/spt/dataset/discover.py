@@ -154,7 +154,7 @@ def _planned(dataset: Dataset, run: _RunFiles, *, is_new: bool) -> Dataset:
     planned = _chosen(replace(dataset, clouds=clouds), run)
     needed |= {"train"} if planned.listed or not dataset.root else set()
     kept = tuple(each for each in planned.clouds if each.split in needed or not isinstance(each, RawCloud))
-    planned = replace(planned, clouds=kept)
+    planned = replace(planned, clouds=kept, earlier=() if planned.stored_clouds else tuple(older))
     # A list of the training clouds does not rule out a tile that may be in another split.
     trained = {cloud.tile for cloud in planned.raw_clouds}
     accounted = [each for each in clouds if not isinstance(each, RawCloud) or each.tile in trained]

@@ -75,6 +75,8 @@ class Dataset:
     """The raw tiles that the lock lists, and that lack a cloud."""
     planned: "Dataset | None" = None
     """The same run with a `RawCloud` for each cloud that its raw tiles would give. None when it lacks none."""
+    earlier: tuple[DataFile, ...] = ()
+    """In a planned run, the stored clouds of other settings."""
     partitioned: frozenset[Path] = frozenset()
     """The raw tiles that were partitioned for this run, whether or not that succeeded."""
 

@@ -105,8 +105,10 @@ def _raw_clouds(
 ) -> dict[_Listed, RawCloud]:
     """Those of the unmade clouds that are a whole raw file in a known format, or a sub-tile of one."""
     # Only the user's reader knows how it cuts several tiles from one file.
-    shared = {each.raw for _, each in listed if each.raw in tiles and parse_cloud_id(each.id)[0] != tiles[each.raw].id}
-    names = {each.raw for _, each in unmade if each.raw in tiles and each.raw.lower().endswith(TILE_SUFFIXES)} - shared
+    ids = {(each.raw, parse_cloud_id(each.id)[0]) for _, each in listed}
+    shared = {name for name, tile_id in ids if name and name in tiles and tile_id != tiles[name].id}
+    wanted = {each.raw for _, each in unmade} - shared
+    names = [name for name in tiles if name in wanted and name.lower().endswith(TILE_SUFFIXES)]
     known = {(name, cloud.id): cloud for name in names for cloud in raw_clouds(tiles[name], config.tiling or Tiling())}
     return {
         (split, each): replace(known[each.raw, each.id], split=split)
