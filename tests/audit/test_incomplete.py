@@ -7,7 +7,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import yaml
 
 from lidaraudit import api
 from lidaraudit.api import Verdict
@@ -17,6 +16,7 @@ from tests.audit.trees import (
     HASH,
     JUDGES,
     QUICK,
+    edited_config,
     errors,
     folder,
     judge,
@@ -35,13 +35,6 @@ QUARTERS = [f"__TILE_{x}-{y}_OF_2-2" for x in (1, 2) for y in (1, 2)]
 SIX = ["lake", "town_a", "town_b", "town_a-2", "town_b-2", "town_a-3"]
 QUICK_FLAGS = ["--effort", EFFORT, "--no-remedies"]
 every_judge = pytest.mark.parametrize("command", JUDGES)
-
-
-def edited_config(change):
-    content = yaml.safe_load(CONFIG.read_text())
-    change(content)
-    Path("config.yaml").write_text(yaml.safe_dump(content))
-    return Path("config.yaml")
 
 
 @every_judge

@@ -4,9 +4,14 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
+import yaml
+
 from lidaraudit import api
 from lidaraudit.api import Verdict
+from tests.checks.making import ORIGIN, tile
 from tests.paths import SAMPLE, SYNTHETIC
+from tests.preprocess.recipes import hills
 
 CONFIG = SAMPLE / "config.yaml"
 HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
@@ -36,6 +41,19 @@ def raw(name, source="town_a"):
     path = Path("data/raw", name)
     path.parent.mkdir(parents=True, exist_ok=True)
     return Path(shutil.copyfile(SYNTHETIC / "raw" / f"{source}.laz", path))
+
+
+def small(name, place=0, wide=1):
+    """A healthy raw tile that is quick to partition. Tiles at different places share no ground."""
+    scene = np.vstack([hills(4500, 25) + np.array([25 * step, 100 * place, 0]) for step in range(wide)])
+    return tile(Path("data/raw", name), scene, origin=ORIGIN - 5000)
+
+
+def edited_config(change):
+    content = yaml.safe_load(CONFIG.read_text())
+    change(content)
+    Path("config.yaml").write_text(yaml.safe_dump(content))
+    return Path("config.yaml")
 
 
 def tree(train=("town_a", "town_b"), hash_name=HASH, suffixes=("",)):
