@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lidaraudit.audit.job import Job
 from lidaraudit.checks.context import CheckContext
+from lidaraudit.checks.partition import partition_findings
+from lidaraudit.checks.planned_keys import CHECK, planned_key_faults
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.source import PartitionedCloud
+from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.partition import TilePartition
 from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, clouds_by_chain, clouds_to_replay
@@ -31,27 +34,30 @@ _START_SECONDS = 2.0  # for the workers to load their libraries
 _PREPROCESS = "Let SPT preprocess the tiles, then run this again"
 
 
-@contextmanager
-def with_partitions(job: Job) -> Iterator[Job]:
-    """The job with a partitioned cloud in place of each that SPT has yet to make. The clouds last as long as the block.
+def run_with_partitions(job: Job, work: Callable[[Job], Audit]) -> Audit:
+    """Do `work` on the job with a partitioned cloud in place of each that SPT has yet to make.
 
-    When the tiles cannot be partitioned, it keeps its stored clouds and its unknowns, and those say why.
+    When the tiles cannot be partitioned, the job keeps its stored clouds and its unknowns, and those say why.
     """
     if not (planned := job.dataset.planned):
-        yield job
-        return
+        return work(job)
     example = _example((*planned.stored_clouds, *planned.earlier))
     recipe = _recipe(job, planned, example)
     if isinstance(recipe, Unknown):
-        yield replace(job, dataset=_with_obstacle(job.dataset, recipe))
-        return
+        return work(replace(job, dataset=_with_obstacle(job.dataset, recipe)))
     with ExitStack() as stack:
-        results = _partition(job, planned.raw_clouds, recipe, _clouds_folder(job, stack))
+        results: list[TilePartition] = []
+        try:
+            for result in _partition(job, planned.raw_clouds, recipe, stack):
+                results.append(result)
+        except KeyboardInterrupt:
+            findings = partition_findings(results, recipe, job.needed_config())
+            return Audit(job.command, tuple(findings), settings_file=job.settings_file, interrupted=True)
         # Only the user's reader knows whether it gives instances, and a panoptic run cannot do without them.
         panoptic = "obj" in (job.needed_config().segment_load_keys or ())
         instances = "obj" in example.stored[example.bottom] if example else panoptic
-        job = _with_results(job, planned, recipe, results, instances=instances)
-        yield job if planned.stored_clouds else _with_key_faults(job, recipe)
+        job = _with_results(job, planned, recipe, sorted(results, key=lambda each: each.path), instances=instances)
+        return work(job if planned.stored_clouds else _with_key_faults(job, recipe))
 
 
 def _example(clouds: Sequence[DataFile]) -> Cloud | None:
@@ -124,7 +130,7 @@ def _clouds_folder(job: Job, stack: ExitStack) -> Path:
         raise AuditError(f"Cannot make a folder for the partitions: {error.strerror}. Set TMPDIR elsewhere.") from error
 
 
-def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, folder: Path) -> list[TilePartition]:
+def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, stack: ExitStack) -> Iterator[TilePartition]:
     from lidaraudit.spt.preprocess.runner import PartitionRunner
     from lidaraudit.spt.preprocess.task import TileTask
 
@@ -132,12 +138,11 @@ def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, folder: Pat
     for cloud in clouds:
         parts[cloud.tile.path, cloud.tile.id].add(cloud.part)
     tasks = [TileTask(path, name, tuple(sorted(own))) for (path, name), own in parts.items()]
-    runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=folder)
+    runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=_clouds_folder(job, stack))
     left = [task for task in tasks if not runner.cached(task)]
     seconds = _START_SECONDS + runner.estimate_seconds(left)
     stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes about {_duration(seconds)}"
-    with closing(runner.run(tasks, lambda _, done, total: job.progress(stage, done, total))) as results:
-        return sorted(results, key=lambda result: result.path)
+    return stack.enter_context(closing(runner.run(tasks, lambda _, done, total: job.progress(stage, done, total))))
 
 
 def _duration(seconds: float) -> str:
@@ -149,8 +154,6 @@ def _duration(seconds: float) -> str:
 def _with_results(
     job: Job, planned: Dataset, recipe: Recipe, results: Sequence[TilePartition], *, instances: bool
 ) -> Job:
-    from lidaraudit.checks.partition import partition_findings
-
     made = {(result.path, each.part): each for result in results for each in result.subtiles}
     clouds = []
     for cloud in planned.clouds:
@@ -174,8 +177,6 @@ def _with_results(
 
 def _with_key_faults(job: Job, recipe: Recipe) -> Job:
     """With no stored cloud, the scan cannot tell whether the chains and the model would find their keys."""
-    from lidaraudit.checks.planned_keys import CHECK, planned_key_faults
-
     if CHECK in job.settings.ignore:
         return job
     config, dataset = job.needed_config(), job.dataset

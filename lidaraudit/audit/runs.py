@@ -15,7 +15,7 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job, path_words
 from lidaraudit.audit.policy import Policy, worst_first
-from lidaraudit.audit.raw_tiles import with_partitions
+from lidaraudit.audit.raw_tiles import run_with_partitions
 from lidaraudit.checks.reading import CloudHook
 from lidaraudit.checks.registry import all_checks, choose_checks, essential_checks
 from lidaraudit.errors import AuditError, UnreadableError
@@ -58,10 +58,13 @@ def run_scan(job: Job, *, update_baseline: bool) -> Audit:
 
 def run_replay(job: Job, command_line: Sequence[str]) -> Audit:
     spt = job.live.spt if job.live else None
-    with with_partitions(job) as job:
-        audit = _run_checked(
+
+    def replay(job: Job) -> Audit:
+        return _run_checked(
             job, lambda run: _with_replay(job, job.audit(), run, command_line, spt), user_code=bool(spt)
         )
+
+    audit = run_with_partitions(job, replay)
     if audit.passed and audit.replay and not _has_replayed(job, audit):
         return replace(audit, error="There was no training batch to replay.")
     return audit
@@ -69,8 +72,11 @@ def run_replay(job: Job, command_line: Sequence[str]) -> Audit:
 
 def run_risk(job: Job) -> Audit:
     _refuse_inference(job)
-    with with_partitions(job) as job:
-        audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
+    return run_with_partitions(job, _risk)
+
+
+def _risk(job: Job) -> Audit:
+    audit = _run_checked(job, lambda run: _with_forecast(job, job.audit(), run))
     if not (risk := audit.risk):
         return audit
     audit = audit.leaving_out(*job.dataset.not_checked, *risk.not_checked, *_idle_chains(job))
@@ -85,8 +91,7 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
         return run_scan(job, update_baseline=update_baseline)
     job.needed_config()
     policy = Policy(job, update_baseline=update_baseline)
-    with with_partitions(job) as job:
-        return policy.judge(_gate(job, command_line))
+    return policy.judge(run_with_partitions(job, lambda job: _gate(job, command_line)))
 
 
 def _gate(job: Job, command_line: Sequence[str]) -> Audit:

@@ -78,7 +78,7 @@ def scan_dataset(
         scanned.findings.extend(each for each in found if isinstance(each, Finding))
         unknowns += [each for each in found if isinstance(each, Unknown)]
     tried = (each for each in scanned.trials.findings if each.check in reasons and each.check not in TRIAL_CHECKS)
-    findings = [*_each_fault_once(scanned.findings, tried), *(f for f in dataset.findings if f.check in reasons)]
+    findings = _each_fault_once(scanned.findings, (*tried, *(f for f in dataset.findings if f.check in reasons)))
 
     files = [_summarise_file(file, task.kind, facts[task]) for file, task in done]
     return ScanResult(

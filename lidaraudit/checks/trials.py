@@ -33,8 +33,8 @@ _OR_ACCEPT = "then run this again. Or accept that preprocessing may fail"
 def try_preprocessing(
     scanned: ScannedDataset, context: CheckContext, executor: Executor, progress: Progress
 ) -> PreprocessingTrials:
-    """Only tiles that lack a cloud are tried. Ctrl-C gives what was found until then."""
-    pending = {tile.path for tile in tiles_to_preprocess(scanned.dataset)}
+    """Only tiles that lack a cloud, and that the run has not partitioned, are tried. Ctrl-C gives what was found."""
+    pending = {tile.path for tile in tiles_to_preprocess(scanned.dataset)} - scanned.dataset.partitioned
     if not (tiles := [tile for tile in scanned.tiles if tile.path in pending and not tile.linked]):
         return PreprocessingTrials()
     assert context.config

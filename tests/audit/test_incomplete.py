@@ -15,6 +15,8 @@ from tests.audit.trees import (
     EFFORT,
     HASH,
     JUDGES,
+    NO_PARTITION,
+    NOT_PARTITIONED,
     QUICK,
     edited_config,
     errors,
@@ -34,6 +36,7 @@ TRAINVAL = "datamodule.trainval=true"
 QUARTERS = [f"__TILE_{x}-{y}_OF_2-2" for x in (1, 2) for y in (1, 2)]
 SIX = ["lake", "town_a", "town_b", "town_a-2", "town_b-2", "town_a-3"]
 QUICK_FLAGS = ["--effort", EFFORT, "--no-remedies"]
+NO_PARTITION_FLAGS = [word for each in NO_PARTITION for word in ("--set", each)]
 every_judge = pytest.mark.parametrize("command", JUDGES)
 
 
@@ -99,7 +102,8 @@ def test_a_hash_that_cannot_be_computed_must_be_named(cli):
 def test_the_sample_without_its_odd_cloud(command):
     shutil.copytree(SAMPLE, "data")
     (folder() / "lake.h5").unlink()
-    assert unknown(judge(command, "data", FOURS)) == "data/raw/train/lake.laz has no cloud yet."
+    reason = "data/raw/train/lake.laz has no cloud yet." + NOT_PARTITIONED * (command != "fix")
+    assert unknown(judge(command, "data", FOURS, *NO_PARTITION)) == reason
 
 
 @pytest.mark.parametrize("tile", ["train/new.laz", "val/new.LAZ", "test/town_a.laz", "new.ply", "train/b/town_a.laz"])
@@ -109,7 +113,7 @@ def test_a_raw_tile_with_no_cloud_is_found_from_any_path(tile):
         raw(name)
     assert passes(judge("replay", "data/processed"))
     raw(tile)
-    assert f"{tile} has no cloud yet" in unknown(judge("replay", "data/processed"))
+    assert f"{tile} has no cloud yet" in unknown(judge("replay", "data/processed", *NO_PARTITION))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,8 @@ def test_a_tile_with_no_cloud_is_not_taken_for_another(names):
     tree(), raw("README.md")
     for name in names:
         raw(f"train/{name}")
-    assert unknown(judge("replay")) == f"data/raw/train/{names[2]} has no cloud yet."
+    reason = f"data/raw/train/{names[2]} has no cloud yet." + NOT_PARTITIONED * names[2].endswith(".laz")
+    assert unknown(judge("replay", "data", *NO_PARTITION)) == reason
 
 
 def test_a_list_of_training_clouds_does_not_rule_out_a_tile_of_any_split():
@@ -259,7 +264,7 @@ def test_load_keys_that_only_training_can_resolve():
 def test_a_gate_on_tiles_alone():
     raw("train/a.laz")
     assert passes(api.gate("data", config=CONFIG, scan_only=True))
-    assert "no preprocessed clouds" in unknown(api.gate("data", config=CONFIG))
+    assert unknown(api.gate("data", config=CONFIG, overrides=NO_PARTITION)) == NOT_PARTITIONED.strip()
     raw("train/b.ply")
     assert errors(api.gate("data", config=CONFIG, scan_only=True)) == {("unreadable-file", "b.ply")}
 
@@ -267,15 +272,26 @@ def test_a_gate_on_tiles_alone():
 def test_a_failure_wins_and_the_unknown_is_still_told():
     tree(), raw("train/new.laz")
     (folder() / "town_a.h5").write_bytes(b"half a download")
-    report = json.loads(api.render(judge("gate"), "json"))
+    report = json.loads(api.render(judge("gate", "data", *NO_PARTITION), "json"))
     assert (report["status"], report["result"], len(report["incomplete"])) == (1, "FAIL", 1) and "error" not in report
 
 
 def test_every_format_says_incomplete(cli):
     tree(["town_a"]), raw("train/ne w.laz")
-    arguments = ["replay", "data", "--config", CONFIG, "--epochs", 1, "--html", "page.html", "--format"]
+    arguments = [
+        "replay",
+        "data",
+        "--config",
+        CONFIG,
+        *NO_PARTITION_FLAGS,
+        "--epochs",
+        1,
+        "--html",
+        "page.html",
+        "--format",
+    ]
     text, data, junit, github = (cli(*arguments, style) for style in ("text", "json", "junit", "github"))
-    reason = "data/raw/train/ne w.laz has no cloud yet."
+    reason = "data/raw/train/ne w.laz has no cloud yet." + NOT_PARTITIONED
     assert {run.status for run in (text, data, junit, github)} == {2}
     assert text.out.startswith(f"INCOMPLETE  {reason}") and "--epochs 1 --clouds clouds.txt" in text.out
     assert data.json["incomplete"] == [data.json["error"]] == [reason] and reason in data.err
@@ -290,7 +306,7 @@ def test_the_printed_command_keeps_the_users_settings(cli):
     Path("clouds.txt").write_text("town_a")
     flags = ["--max-risk", "100%", "--min-points", 5, "--label-map", "0,1", "--ignore", "unmapped-label", "--no-cache"]
     arguments = ["gate", "data", "--config", CONFIG, "--epochs", 1, "--no-settings", *QUICK_FLAGS]
-    report = cli(*arguments, *flags, "--format", "json").json
+    report = cli(*arguments, *flags, *NO_PARTITION_FLAGS, "--format", "json").json
     again = cli(*settling(report), "--format", "json").json
     assert (again["status"], again["settings"], again["risk"]["max_risk"]) == (0, None, 1)
     assert not any(each["check"] == "tile-size" for each in again["findings"])

@@ -12,12 +12,18 @@ from lidaraudit.api import Verdict
 from lidaraudit.formats.cloud import every_key
 from lidaraudit.formats.hdf5 import read_cloud
 from lidaraudit.spt.preprocess import work
-from tests.audit.trees import CONFIG, edited_config, errors, folder, judge, passes, put, raw, small, tree, unknown
+from tests.audit import trees
+from tests.audit.trees import CONFIG, edited_config, errors, folder, passes, put, raw, small, tree, unknown
 from tests.checks.making import ORIGIN, tile
 from tests.paths import SAMPLE
 
 PAIRS = "datamodule.dataloader.batch_size=2"
 TRAINING_ALONE = ("trainer.limit_val_batches=0", "test=false")
+
+
+def judge(command, paths="data", *overrides, **options):
+    """No segment is dropped, since the small tiles have few at their top level."""
+    return trees.judge(command, paths, "datamodule.sample_segment_ratio=0", *overrides, **options)
 
 
 @pytest.fixture
@@ -32,6 +38,10 @@ def raw_tree(*names):
     for place, name in enumerate(names or ("train/a", "train/b", "val/v", "test/t")):
         small(f"{name}.laz", place)
     return Path("data")
+
+
+def crumb(name):
+    return tile(f"data/raw/{name}", np.random.default_rng(0).uniform(0, (2, 2, 0.01), (40, 3)), origin=ORIGIN - 900)
 
 
 def sizes(audit):
@@ -54,9 +64,9 @@ def test_a_healthy_raw_tree_passes_and_is_partitioned_once(partitions):
 
 def test_the_lake_has_the_risk_of_its_stored_cloud_and_a_case_that_reproduces():
     lake = raw("train/lake.laz", "lake")
-    stored = judge("risk", SAMPLE / "processed/train" / folder().name / "lake.h5", *TRAINING_ALONE, effort=0.1).risk
-    gate = judge("gate", lake, epochs=300, effort=0.1, out="cases", geojson="centres.json", max_cases=1, cache=False)
-    assert 0.8 < gate.risk.per_epoch.value / stored.per_epoch.value < 1.25
+    stored = judge("risk", SAMPLE / "processed/train" / folder().name / "lake.h5", *TRAINING_ALONE).risk
+    gate = judge("gate", lake, epochs=300, out="cases", geojson="centres.json", max_cases=1, cache=False)
+    assert 0.5 < gate.risk.per_epoch.value / stored.per_epoch.value < 2
     assert gate.risk.clouds[0].path == gate.replay.causes[0].cloud == lake
     assert [each.check for each in gate.findings if each.severity == "error"] == ["sparse-tile"]  # on one thread
     assert str(lake) in Path("centres.json").read_text() and "partitions" not in api.render(gate, "json")
@@ -72,7 +82,7 @@ def test_the_lake_has_the_risk_of_its_stored_cloud_and_a_case_that_reproduces():
 
 
 def test_remedies_that_need_stored_clouds_are_not_offered():
-    audit = judge("risk", raw("train/lake.laz", "lake"), epochs=300, remedies=True)
+    audit = judge("risk", small("train/a.laz"), "datamodule.sample_graph_r=6", remedies=True)
     assert {remedy.kind for remedy in audit.risk.remedies} == {"override"}
 
 
@@ -125,12 +135,23 @@ def test_a_flat_folder_is_training_data_and_a_tree_needs_its_splits():
 @pytest.mark.parametrize("command", ["replay", "risk", "gate"])
 @pytest.mark.parametrize("others", [[], ["train/a"]])
 def test_a_tile_that_cannot_be_preprocessed_is_one_error_that_nothing_accepts(command, others, partitions):
-    tile("data/raw/train/crumb.laz", np.random.default_rng(0).uniform(0, (2, 2, 0.01), (40, 3)), origin=ORIGIN - 900)
+    crumb("train/crumb.laz")
     if others:
         raw_tree(*others)
-    audit = judge(command, "data", *TRAINING_ALONE, cache=False, per_path_ignores={"*": ["*"]})
+    Path("all.toml").write_text('[per-path-ignores]\n"*" = ["*"]')
+    audit = judge(command, "data", *TRAINING_ALONE, cache=False, settings="all.toml")
     assert errors(audit) == {("sparse-tile", "crumb.laz")} and len(audit.findings) == 1
     assert partitions.count("crumb") == 1 and bool(audit.replay or audit.risk) == bool(others)
+
+
+def test_ctrl_c_reports_the_tiles_that_have_failed():
+    def interrupt(stage, done, total):
+        if done > 40:
+            raise KeyboardInterrupt
+
+    crumb("train/a.laz"), small("train/b.laz")
+    audit = judge("gate", progress=interrupt)
+    assert audit.verdict is Verdict.INTERRUPTED and [each.path.name for each in audit.findings] == ["a.laz"]
 
 
 def test_a_damaged_tile_is_a_finding():

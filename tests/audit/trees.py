@@ -16,6 +16,9 @@ from tests.preprocess.recipes import hills
 CONFIG = SAMPLE / "config.yaml"
 HASH = "fca201804adbf783ddfa87cd3bb7d2f0"
 """The name that SPT 2.0 itself gave its folder, with the sample's settings."""
+NO_PARTITION = (f"datamodule.custom_hash={HASH}", "datamodule.pre_transform=null")
+"""Overrides that keep the sample's clouds, and with which raw tiles cannot be partitioned."""
+NOT_PARTITIONED = " No raw tile was partitioned. The pre_transform cannot be modelled: the config has none."
 JUDGES = ["replay", "risk", "gate", "fix"]
 EFFORT = 0.01
 QUICK = {

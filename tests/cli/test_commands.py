@@ -53,9 +53,9 @@ def test_a_healthy_gate_replays_the_configs_epochs(cli):
 
 def test_a_gate_with_nothing_to_replay_is_no_pass(cli):
     tile = SYNTHETIC / "raw" / "town_a.laz"
-    run = cli("gate", tile, "--config", CONFIG, "--format", "json")
+    run = cli("gate", tile, "--config", CONFIG, "--set", "datamodule.pre_transform=null", "--format", "json")
     assert (run.status, len(run.json["files"])) == (2, 1)
-    assert "--scan-only" in run.err
+    assert "No raw tile was partitioned" in run.err
     run = cli("gate", tile, "--config", CONFIG, "--scan-only")
     assert run.status == 0
     assert "No batch was replayed" in run.out

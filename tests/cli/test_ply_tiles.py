@@ -7,7 +7,7 @@ import laspy
 import numpy as np
 import pytest
 
-from tests.audit.trees import folder, judge, passes, put, tree, unknown
+from tests.audit.trees import NO_PARTITION, NOT_PARTITIONED, folder, judge, passes, put, tree, unknown
 from tests.checks.making import about, config, fired, ground, plus, scan, tile
 from tests.formats.ply_tiles import faces, ply, replace_in
 from tests.paths import REFERENCE, needs_reference
@@ -107,7 +107,8 @@ def test_only_the_tiles_of_a_stock_dataset_are_judged(cloud, read, others):
     assert not {"stale-cloud", "empty-tile"} & {finding.check for finding in result.findings}
     assert passes(judge("replay"))
     download(3)
-    assert unknown(judge("replay")) == f"data/raw/{read.format(3)} has no cloud yet."
+    reason = f"data/raw/{read.format(3)} has no cloud yet.{NOT_PARTITIONED}"
+    assert unknown(judge("replay", "data", *NO_PARTITION)) == reason
 
 
 def test_exports_beside_a_preprocessed_dataset_are_not_tiles():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lidaraudit.spt import process
-from tests.audit.trees import put
+from tests.audit.trees import put, small
 from tests.lock.rig import CHECKOUT, DATA, DATASET, MODULE, QUICK, cloud, edit, found, lock, message, pasted, raw
 
 
@@ -30,10 +30,24 @@ def test_a_flat_raw_folder_has_its_splits_and_unlisted_files_do_not_count(init, 
     assert found(run("scan", DATA / "raw" / "old.laz")) == {("unreadable-file", "old.laz")}
 
 
-def test_a_listed_cloud_that_is_not_made_yet_leaves_the_run_incomplete(init, run):
-    init()
+def test_a_listed_cloud_that_is_not_made_yet_and_cannot_be_partitioned_leaves_the_run_incomplete(init, run):
+    init("datamodule.pre_transform=null")
     cloud("v", "val").unlink()
-    assert "yet to make 1 cloud of this run" in run("replay").json["incomplete"][0]
+    (reason,) = run("replay").json["incomplete"]
+    assert "yet to make 1 cloud of this run" in reason and "No raw tile was partitioned" in reason
+
+
+def test_listed_tiles_pass_the_gate_before_any_is_preprocessed(init, run):
+    for place, name in enumerate(["town_a", "town_b", "v", "t"]):
+        shutil.move(small("tile.laz", place), DATA / "raw" / f"{name}.laz")
+    shutil.rmtree(DATA / "processed")
+    init("datamodule.sample_segment_ratio=0")
+    gate = run("gate", *QUICK).json
+    assert (gate["result"], gate["replay"]["clouds"], gate["replay"]["partitioned_clouds"]) == ("PASS", 2, 4)
+    assert "yet to make 4 clouds" in run("fix", "--dry-run").json["incomplete"][0]
+    (DATA / "raw" / "v.laz").unlink()
+    lacking = run("replay")
+    assert found(lacking) == {("missing-tile", "v.laz")} and "yet to make 1 cloud" in lacking.json["incomplete"][0]
 
 
 def test_it_runs_no_code_of_the_user_and_works_at_another_path(init, run, monkeypatch, tmp_path_factory):
