@@ -92,12 +92,12 @@ def partition(
     **options: Any,
 ) -> Audit:
     """Partition every raw tile, and measure every stored cloud. With `tune`, search for better settings instead."""
-    from lidaraudit.audit.partition import run_partition  # these load numpy, which a cached scan does without
+    # These load numpy and cut-pursuit, which a scan that only reads its cache does without.
+    from lidaraudit.audit.partition import run_partition
+    from lidaraudit.audit.tuning import run_tuning
 
-    job, work = start_job("partition", paths, settings, options, progress), run_partition
-    if tune:
-        from lidaraudit.audit.tuning import run_tuning as work
-    return _run(job, work, None, None, scheduler, on_device=False)
+    job = start_job("partition", paths, settings, options, progress)
+    return _run(job, run_tuning if tune else run_partition, None, None, scheduler, on_device=False)
 
 
 def replay(

@@ -1,9 +1,8 @@
 """The `partition` command: partitions every raw tile, and measures every stored cloud."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import worst_first
+from lidaraudit.audit.raw_tiles import clouds_folder, likeliest_generation, stored_example
 from lidaraudit.audit.runs import scan_job
 from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.partition import partition_findings
@@ -35,8 +35,11 @@ class PartitionJob:
     job: Job
     context: CheckContext
     tasks: tuple[TileTask, ...]
-    cache: Path | None
-    """A temporary folder with `--no-cache`, and otherwise None."""
+    cache: Path
+
+    def recipe(self) -> Recipe | str:
+        example = stored_example(self.job.dataset.clouds)
+        return self.context.recipe(likeliest_generation(self.context, example, is_current=False))
 
     def runner(self, recipe: Recipe, *, clouds: bool = False, remedies: bool = False) -> PartitionRunner:
         memory = self.job.settings.memory
@@ -81,8 +84,8 @@ def open_partition(job: Job) -> Iterator[PartitionJob]:
     tasks = tuple(TileTask(tile.path, tile.id) for tile in tiles.values())
     if job.config:
         _ = context.measuring  # refuses a tiling beyond the limit
-    with tempfile.TemporaryDirectory(prefix="lidaraudit-") as scratch:
-        yield PartitionJob(job, context, tasks, None if job.settings.cache else Path(scratch))
+    with ExitStack() as stack:
+        yield PartitionJob(job, context, tasks, clouds_folder(job, stack))
 
 
 def run_partition(job: Job) -> Audit:
@@ -92,7 +95,7 @@ def run_partition(job: Job) -> Audit:
             job.needed_config()
         if not (stored or work.tasks or job.dataset.findings or job.dataset.unknowns or job.dataset.absent):
             raise AuditError(" ".join(("There is no raw tile or cloud to measure.", *job.dataset.not_checked)))
-        recipe = work.context.recipe() if work.tasks and job.config else None
+        recipe = work.recipe() if work.tasks and job.config else None
         found: dict[Path, TilePartition] = {}
         view, interrupted = None, False
         try:
@@ -109,6 +112,8 @@ def run_partition(job: Job) -> Audit:
         reason = f"{counted(len(work.tasks), 'raw tile')} cannot be partitioned without the config."
         unknown = Unknown(reason, "Give the one that you train with in place of CONFIG", ("--config", "CONFIG"))
         audit = replace(audit, input_unknowns=(*audit.input_unknowns, unknown))
+    if stored:
+        audit = audit.leaving_out("Stored clouds were only measured. `lidaraudit gate` checks and replays them.")
     tune = job.command_line("partition", job.typed_paths, job.given)
     result = replace(result, tune_command=(*tune, "--tune"))
     return replace(audit, partition=result, interrupted=interrupted or audit.interrupted)
@@ -134,7 +139,7 @@ def _measured(job: Job, clouds: Sequence[DataFile]) -> Iterator[TilePartition]:
 def _partitioned(work: PartitionJob, recipe: Recipe) -> Iterator[TilePartition]:
     runner = work.runner(recipe, clouds=True, remedies=True)  # The picture needs a cloud, and a replay reuses them all.
     left = [task for task in work.tasks if not runner.cached(task)]
-    stage = f"Partitioning {counted(len(left), 'tile')} in {duration(runner.estimate_seconds(left))}, points done"
+    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes {duration(runner.estimate_seconds(left))}"
     with closing(runner.run(work.tasks, lambda _, done, total: work.job.progress(stage, done, total))) as results:
         yield from results
 

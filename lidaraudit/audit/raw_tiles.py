@@ -22,7 +22,7 @@ from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.partition import TilePartition
 from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, clouds_by_chain, clouds_to_replay
 from lidaraudit.storage import cache_folder
-from lidaraudit.wording import counted, joined
+from lidaraudit.wording import counted, duration, joined
 
 if TYPE_CHECKING:
     from lidaraudit.formats.cloud import Cloud
@@ -41,7 +41,7 @@ def run_with_partitions(job: Job, work: Callable[[Job], Audit]) -> Audit:
     """
     if not (planned := job.dataset.planned):
         return work(job)
-    example = _example((*planned.stored_clouds, *planned.earlier))
+    example = stored_example((*planned.stored_clouds, *planned.earlier))
     recipe = _recipe(job, planned, example)
     if isinstance(recipe, Unknown):
         return work(replace(job, dataset=_with_obstacle(job.dataset, recipe)))
@@ -60,7 +60,7 @@ def run_with_partitions(job: Job, work: Callable[[Job], Audit]) -> Audit:
         return work(job if planned.stored_clouds else _with_key_faults(job, recipe))
 
 
-def _example(clouds: Sequence[DataFile]) -> Cloud | None:
+def stored_example(clouds: Sequence[DataFile]) -> Cloud | None:
     """A stored cloud with no key loaded. It shows which SPT made the user's clouds, and what the reader gives."""
     for cloud in clouds[:_CLOUDS_TRIED]:
         with suppress(UnreadableError):
@@ -82,7 +82,7 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
     except AuditError as error:
         return Unknown(str(error), "Correct that, then run this again")
     _ = context.measuring  # It refuses a tiling that is past the limit.
-    recipe = context.recipe(_generation(context, example, is_current=bool(planned.stored_clouds)))
+    recipe = context.recipe(likeliest_generation(context, example, is_current=bool(planned.stored_clouds)))
     if isinstance(recipe, str):
         return Unknown(recipe, _PREPROCESS)
     selects = any(selects_by_mask(step) for steps in config.chains.values() for step in steps)
@@ -95,7 +95,7 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
     return recipe
 
 
-def _generation(context: CheckContext, example: Cloud | None, *, is_current: bool) -> int:
+def likeliest_generation(context: CheckContext, example: Cloud | None, *, is_current: bool) -> int:
     """The SPT that would make the clouds. It decides how batches fail, too. `is_current`: the run reads `example`."""
     older, newer = (len(list(context.misfits(generation))) for generation in (2, 3))
     if example and (is_current or older == newer):
@@ -115,7 +115,7 @@ def _with_obstacle(dataset: Dataset, obstacle: Unknown) -> Dataset:
     return replace(dataset, unknowns=(replace(first, reason=f"{first.reason} {why}"), *others))
 
 
-def _clouds_folder(job: Job, stack: ExitStack) -> Path:
+def clouds_folder(job: Job, stack: ExitStack) -> Path:
     """The cache, or a temporary folder when that is switched off or cannot be written."""
     home = cache_folder() / "partitions"
     with suppress(OSError):
@@ -138,17 +138,11 @@ def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, stack: Exit
     for cloud in clouds:
         parts[cloud.tile.path, cloud.tile.id].add(cloud.part)
     tasks = [TileTask(path, name, tuple(sorted(own))) for (path, name), own in parts.items()]
-    runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=_clouds_folder(job, stack))
+    runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=clouds_folder(job, stack))
     left = [task for task in tasks if not runner.cached(task)]
     seconds = _START_SECONDS + runner.estimate_seconds(left)
-    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes about {_duration(seconds)}"
+    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes {duration(seconds)}"
     return stack.enter_context(closing(runner.run(tasks, lambda _, done, total: job.progress(stage, done, total))))
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def _with_results(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lidaraudit.audit.job import Job
+from lidaraudit.audit.locks import overrides_that_count
 from lidaraudit.audit.opening import init_command
 from lidaraudit.audit.partition import PartitionJob, open_partition
 from lidaraudit.errors import AuditError
@@ -25,7 +26,7 @@ def run_tuning(job: Job) -> Audit:
     with open_partition(job) as work:
         if not work.tasks:
             raise AuditError(" ".join(("--tune needs raw tiles, and none was found.", *job.dataset.not_checked)))
-        recipe = work.context.recipe()
+        recipe = work.recipe()
         if isinstance(recipe, str):
             return _to_tune_again(work.audit(recipe, ()))
         # A dataset class may set its tiling in Python, where no override reaches.
@@ -73,7 +74,8 @@ def _next_command(job: Job, overrides: Sequence[str]) -> tuple[str, ...]:
     """With a lock, other settings give SPT another hash folder, which only `init` can ask for."""
     replaced = {override_key(each).lstrip("+") for each in overrides}
     kept = [each for each in job.given.get("overrides", ()) if override_key(each).lstrip("+") not in replaced]
-    given = {**job.given, "overrides": (*kept, *overrides)}
-    if job.lock and overrides:
-        return init_command(job, job.lock, {name: given[name] for name in options_of("init") if name in given})
-    return job.command_line("partition", job.typed_paths, given)
+    if not (job.lock and overrides):
+        return job.command_line("partition", job.typed_paths, {**job.given, "overrides": (*kept, *overrides)})
+    options = {name: job.given[name] for name in options_of("init") if name in job.given}
+    options["overrides"] = (*overrides_that_count(job.lock.lock, job.settings, kept), *overrides)
+    return init_command(job, job.lock, options)

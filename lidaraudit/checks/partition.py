@@ -13,6 +13,7 @@ from lidaraudit.results.partition import (
 )
 from lidaraudit.spt.config.training import TrainingConfig
 from lidaraudit.spt.dataset.files import subtile_ids
+from lidaraudit.spt.preprocess.overrides import OverrideWriter
 from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.wording import counted, shell
 
@@ -26,13 +27,6 @@ _CHECK_OF: dict[PreprocessingCause, str] = {
     "no-ground-plane": "ground-fit",
 }
 _ANY_OTHER = "partition-crash"
-_PARAMETERS = {
-    "graph_gap": ("RadiusHorizontalGraph", "gap"),
-    "pcp_regularization": ("CutPursuitPartition", "regularization"),
-    "pcp_cutoff": ("CutPursuitPartition", "cutoff"),
-    "ground_threshold": ("GroundElevation", "z_threshold"),
-    "ground_xy_grid": ("GroundElevation", "xy_grid"),
-}
 _NOT_OVERRIDES = {
     "squared_distances": "`in_gap_range = distances.sqrt() <= r_max_edge` in place of `in_gap_range = distances <= "
     "r_max_edge`, in SPT's src/utils/neighbors.py",
@@ -53,7 +47,7 @@ def partition_findings(results: Iterable[TilePartition], recipe: Recipe, config:
         for subtile in tile.subtiles
         if subtile.failure and isinstance(subtile.part, int)
     ]
-    names, overrides = subtile_ids("", recipe.tiling), _Overrides(config, recipe.generation)
+    names, overrides = subtile_ids("", recipe.tiling), OverrideWriter(config, recipe.generation)
     widest = _widest_gaps([subtile for _, subtile, _, _ in failed])
     return [
         Finding(
@@ -68,27 +62,8 @@ def partition_findings(results: Iterable[TilePartition], recipe: Recipe, config:
     ]
 
 
-class _Overrides:
-    """Writes a setting as an override of the key from which this config really takes it."""
-
-    def __init__(self, config: TrainingConfig, generation: int) -> None:
-        self._config, self._generation = config, generation
-        self._keys: dict[str, str] = {}
-
-    def text(self, settings: Iterable[tuple[str, Any]]) -> str:
-        words = (f"{self._key(name)}={_written(value)}" for name, value in settings)
-        return f"`{shell(words)}`"
-
-    def _key(self, name: str) -> str:
-        from lidaraudit.spt.config.load import pre_transform_key  # Hydra is slow to load
-
-        if name not in self._keys:
-            (transform, parameter), steps = _PARAMETERS[name], self._config.pre_transform
-            at = [step.name for step in steps].index(transform)
-            if parameter == "z_threshold" and "threshold" in steps[at].params and parameter not in steps[at].params:
-                parameter = "threshold"  # its name up to SPT 2.0
-            self._keys[name] = pre_transform_key(self._config, self._generation, at, parameter)
-        return self._keys[name]
+def _quoted(overrides: OverrideWriter, settings: Iterable[tuple[str, Any]]) -> str:
+    return f"`{shell(overrides.words(settings))}`"
 
 
 def _cause(failure: PreprocessingFailure, subtile: SubtilePartition, recipe: Recipe) -> str:
@@ -115,7 +90,7 @@ def _cause(failure: PreprocessingFailure, subtile: SubtilePartition, recipe: Rec
 
 
 def _advice(
-    subtile: SubtilePartition, failure: PreprocessingFailure, overrides: _Overrides, widest: Sequence[float]
+    subtile: SubtilePartition, failure: PreprocessingFailure, overrides: OverrideWriter, widest: Sequence[float]
 ) -> str:
     if failure.cause in _WITHOUT_REMEDY:
         return _WITHOUT_REMEDY[failure.cause]
@@ -124,9 +99,9 @@ def _advice(
     ways = []
     for remedy in subtile.remedies:
         name = remedy.settings[0][0]
-        way = _NOT_OVERRIDES.get(name) or overrides.text(remedy.settings)
+        way = _NOT_OVERRIDES.get(name) or _quoted(overrides, remedy.settings)
         if _gaps(remedy) not in ((), widest):
-            way += f" ({overrides.text([('graph_gap', widest)])} covers every tile here that a gap cures)"
+            way += f" ({_quoted(overrides, [('graph_gap', widest)])} covers every tile here that a gap cures)"
         ways.append(way)
     return f"{subtile.id} was preprocessed to the end with {'; or with '.join(ways)}."
 
@@ -141,9 +116,3 @@ def _gaps(remedy: PartitionRemedy) -> tuple[float, ...]:
     """Those of a remedy that changes nothing else."""
     settings = dict(remedy.settings)
     return tuple(settings["graph_gap"]) if set(settings) == {"graph_gap"} else ()
-
-
-def _written(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_written, value))}]"
-    return "null" if value is None else f"{value:.12g}"

@@ -113,7 +113,7 @@ def test_it_draws_the_superpoints_without_importing_torch():
     prelude = "import sys; sys.modules['torch'] = None"
     done = spawn("partition", SLIVER, "--config", CONFIG, "--html", "page.html", prelude=prelude)
     assert done.status == 0, done.err
-    assert "Partitioning 1 tile in about" in done.err
+    assert "Partitioning 1 raw tile, which takes about" in done.err
     assert Path("page.html").read_text(encoding="utf-8").count('src="data:image/png') == 3
 
 
