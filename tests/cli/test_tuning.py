@@ -47,9 +47,9 @@ def test_sparse_tiles_get_settings_that_work_and_tuning_again_does_no_harm(cli, 
 
 
 def test_windows_predict_a_dataset_whose_smallest_and_sparsest_tiles_do_not_fail(monkeypatch, tune, pasted):
-    for name, voxels in {"WINDOW": 4000, "SEARCHED": 4000, "CHECKED": 8000, "RISKY_CHECKED": 6000}.items():
+    for name, voxels in {"WINDOW": 4000, "SEARCHED": 4000, "CHECKED": 8000, "RISKY_CHECKED": 7000}.items():
         monkeypatch.setattr(samples, name, voxels)
-    scrub("large.laz", 20_000, 75), scrub("small.laz", 2200, 25), scrub("sparse.laz", 3000, 400)
+    scrub("large.laz", 20_000, 75), scrub("small.laz", 3600, 32), scrub("sparse.laz", 3000, 400)
     report = tune()
     tuning, after = report["tuning"], pasted(report)
     assert (report["result"], after["result"], tuning["every_tile"]) == ("PASS", "PASS", False)

@@ -67,6 +67,11 @@ class SamplePlan:
     other_voxels: int = 0
     """In the sub-tiles that they stand for."""
 
+    @property
+    def voxels(self) -> int:
+        """In the whole dataset."""
+        return self.other_voxels + sum(each.voxels for each in self.whole)
+
 
 def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurvey:
     """Runs in a worker."""

@@ -36,8 +36,6 @@ class SearchOrder:
     recipe: Recipe
     searched: tuple[TileSample, ...]
     guarded: tuple[TileSample, ...] = ()
-    aims: tuple[float, ...] = ()
-    """A ratio for each level."""
 
 
 @dataclass(frozen=True)
@@ -91,21 +89,36 @@ def prepare(memory: int | None, order: SearchOrder) -> tuple[Recipe, float | Non
 def fit(memory: int | None, order: SearchOrder) -> Attempt | None:
     """Reach the aims with the recipe's first cutoff. None when no sample gets as far as the partition."""
     bench = _Bench(order, memory)
-    return bench.fit(order.recipe, order.aims, _CUTOFF_FACTORS) if bench.searched else None
+    return bench.fit(order.recipe, aims_for(len(order.recipe.cuts)), _CUTOFF_FACTORS) if bench.searched else None
+
+
+def refit(measured: Sequence[float], voxels: int, memory: int | None, order: SearchOrder) -> Attempt:
+    """Search again, for a dataset of `voxels` on which the recipe's ratios were `measured` to be out of range.
+
+    The small and sparse sub-tiles now count too, since one of them can hold many of the superpoints.
+    """
+    bench, levels = _Bench(order, memory), len(measured)
+    extra = bench.usable(order.recipe, (each for each in order.guarded if isinstance(each.part, int)))
+    weight = (voxels - sum(each.voxels for each in extra)) / sum(each.voxels for each in bench.searched)
+    bench.weights = dict.fromkeys(bench.searched, weight)
+    bench.searched += extra
+    rows = zip(aims_for(levels), bench.attempt(order.recipe, levels).ratios, measured, strict=True)
+    return bench.fit(order.recipe, [aim * own / seen for aim, own, seen in rows], _CUTOFF_FACTORS)
 
 
 def secure(memory: int | None, order: SearchOrder) -> Attempt:
     """Make the recipe finer, if that saves a sample from failing, and give it gaps that are wide enough for all."""
     bench = _Bench(order, memory)
     levels, samples = len(order.recipe.cuts), bench.usable(order.recipe, bench.preprocessors)
-    best = bench.attempt(order.recipe, levels)
-    first = troubles = bench.troubles(best.recipe, samples)
-    recipe = best.recipe
+    best = start = bench.attempt(order.recipe, levels)
+    first = troubles = bench.troubles(start.recipe, samples)
+    recipe = start.recipe
     for aims in _FINER_AIMS:
         if not troubles:
             break
-        cutoff = min(recipe.cuts[0].cutoff, int(aims[0] / 3))
-        finer = bench.fit(recipe.with_settings(pcp_cutoff=[cutoff] * levels), aims_for(levels, aims), (1,))
+        shares = np.divide(aims_for(levels, aims), aims_for(levels))
+        cutoffs = np.ceil(np.cumprod(shares) * start.recipe.setting("pcp_cutoff"))  # they follow the superpoints' size
+        finer = bench.fit(recipe.with_settings(pcp_cutoff=cutoffs), np.maximum(shares * start.ratios, 1).tolist(), ())
         recipe = finer.recipe
         if sum((left := bench.troubles(recipe, samples)).values()) < sum(troubles.values()):
             best, troubles = finer, left
@@ -124,6 +137,8 @@ class _Bench:
             for part, points in zip(parts, read_parts(task.path, order.recipe, parts, memory), strict=True):
                 self.preprocessors[samples[task.path, part]] = Preprocessor(points)
         self.searched = self.usable(order.recipe, order.searched)
+        self.weights: dict[TileSample, float] = {}
+        """How many times a sample's nodes count, where that is not once."""
 
     def run(self, recipe: Recipe, levels: int, samples: Iterable[TileSample]) -> list[Hierarchy]:
         """Only the lowest levels, and no edges."""
@@ -139,9 +154,10 @@ class _Bench:
         return [each for each, made in results if made.failure and made.failure.step == "GroundElevation"]
 
     def attempt(self, recipe: Recipe, levels: int, samples: Sequence[TileSample] = ()) -> Attempt:
-        results = self.run(recipe, levels, samples or self.searched)
+        samples = samples or self.searched
+        results, weights = self.run(recipe, levels, samples), [self.weights.get(each, 1.0) for each in samples]
         # A sample that collapsed counts as one superpoint, which pushes the search to finer settings.
-        nodes = np.sum([(*made.nodes, *[1] * (levels + 1 - len(made.nodes))) for made in results], axis=0)
+        nodes = np.dot(weights, [(*made.nodes, *[1] * (levels + 1 - len(made.nodes))) for made in results])
         scored = [own for made in results if len(own := made.oracle) == levels]
         oracles = tuple(Oracle.pooled(level).miou or 0.0 for level in zip(*scored, strict=True))
         return Attempt(recipe, tuple((nodes[:-1] / nodes[1:]).tolist()), oracles)

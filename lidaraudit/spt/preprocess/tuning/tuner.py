@@ -84,8 +84,7 @@ class Tuner:
         before = self._check(current, plan, "Checking the current settings")
         recipe, surveys, notes = self._with_room(current, tasks, surveys)
         plan = samples.plan_samples(surveys)
-        voxels = sum(each.voxels for survey in surveys for each in survey.subtiles)
-        share = sum(each.voxels for each in plan.searched) / max(voxels, 1)
+        share = sum(each.voxels for each in plan.searched) / max(plan.voxels, 1)
         if plan.searched and (attempt := self._first_attempt(recipe, plan, notes)):
             best = self._settle(attempt, plan, notes)
             if best.rank < before.rank:
@@ -151,9 +150,7 @@ class Tuner:
     def _fit(self, recipe: Recipe, plan: SamplePlan, stage: str) -> Attempt | None:
         aims, (own, *above) = search.aims_for(len(recipe.cuts)), recipe.setting("pcp_cutoff")
         cutoffs = dict.fromkeys([own, *_CUTOFFS] if own < aims[0] else _CUTOFFS)
-        orders = [
-            SearchOrder(recipe.with_settings(pcp_cutoff=[each, *above]), plan.searched, (), aims) for each in cutoffs
-        ]
+        orders = [SearchOrder(recipe.with_settings(pcp_cutoff=[each, *above]), plan.searched) for each in cutoffs]
         attempts = [each for each in self._ask(search.fit, orders, stage) if each]
         return search.best_of(attempts, aims) if attempts else None
 
@@ -171,9 +168,8 @@ class Tuner:
             guarded = (*guarded, *new)
             off = check.figures.ratios and secured.is_recommended and not check.figures.is_recommended
             if off and number == 1 and not secured.limited_by:  # the searched windows are not typical
-                rows = zip(search.aims_for(len(secured.ratios)), secured.ratios, check.figures.ratios, strict=True)
-                order = replace(order, guarded=(), aims=tuple(aim * own / (seen or own) for aim, own, seen in rows))
-                attempt = self._ask(search.fit, [order], "Searching again")[0] or attempt
+                refit = partial(search.refit, [ratio or 1.0 for ratio in check.figures.ratios], plan.voxels)
+                [attempt] = self._ask(refit, [order], "Searching again")
             elif not new:
                 break
         check, secured = min(rounds, key=lambda pair: pair[0].rank)
@@ -182,6 +178,10 @@ class Tuner:
             notes.append(
                 f"The ratios are below the recommended ones, since {names} would have too few superpoints with those. "
                 "Merge or leave out such tiles, and tune again."
+            )
+        elif secured.is_recommended and not check.figures.is_recommended:
+            notes.append(
+                "The searched windows reach the recommended ratios, but other tiles differ too much from them."
             )
         return check
 
