@@ -46,14 +46,14 @@ def test_sparse_tiles_get_settings_that_work_and_tuning_again_does_no_harm(cli, 
     assert sum(again["proposed"]["oracle_miou"]) >= sum(tuning["proposed"]["oracle_miou"])
 
 
-def test_windows_predict_a_dataset_whose_smallest_and_sparsest_tiles_do_not_fail(monkeypatch, tune, pasted):
+def test_windows_predict_a_dataset_whose_sparsest_tile_is_unlike_them(monkeypatch, tune, pasted):
     for name, voxels in {"WINDOW": 4000, "SEARCHED": 4000, "CHECKED": 8000, "RISKY_CHECKED": 7000}.items():
         monkeypatch.setattr(samples, name, voxels)
-    scrub("large.laz", 20_000, 75), scrub("small.laz", 3600, 32), scrub("sparse.laz", 3000, 400)
+    scrub("large.laz", 20_000, 75), scrub("sparse.laz", 3000, 400)
     report = tune()
     tuning, after = report["tuning"], pasted(report)
     assert (report["result"], after["result"], tuning["every_tile"]) == ("PASS", "PASS", False)
-    assert {row["id"] for row in report["partition"]["tiles"] if "window" not in row} >= {"small", "sparse"}
+    assert {row["id"] for row in report["partition"]["tiles"] if "window" not in row} == {"sparse"}
     assert tuning["current"]["failed"] and is_recommended(tuning["proposed"]["ratios"])
     assert tuning["proposed"]["ratios"] == pytest.approx(after["partition"]["totals"]["ratios"], rel=0.15)
 

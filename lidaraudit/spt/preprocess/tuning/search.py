@@ -178,7 +178,7 @@ class _Bench:
         found = {}
         for sample in samples:
             fewest = min(_top_nodes(made, recipe) for made in self._with_any_threads(recipe, sample))
-            if fewest < _SAFE_NODES:
+            if fewest < (_SAFE_NODES if isinstance(sample.part, int) else 2):  # a window's sub-tile has more
                 found[sample] = 2 if fewest < 2 else 1
         return found
 

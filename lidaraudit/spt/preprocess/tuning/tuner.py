@@ -47,11 +47,12 @@ class RecipeCheck:
         }
 
     @property
-    def rank(self) -> tuple[int, int, int, bool, float]:
+    def rank(self) -> tuple[int, int, int, float, float]:
         """Lower is better."""
         figures, unchecked = self.figures, sum(bool(tile.unchecked) for tile in self.tiles)
         oracle = sum(each.miou or 0 for each in figures.oracle)
-        return unchecked, figures.failed, len(self.at_risk), not figures.is_recommended, -oracle
+        outside = sum(_outside_range(level, ratio or 1.0) for level, ratio in enumerate(figures.ratios, 1))
+        return unchecked, figures.failed, len(self.at_risk), outside, -oracle
 
 
 @dataclass(frozen=True)
@@ -209,6 +210,11 @@ class Tuner:
             tiles = joined((task.path for task in tasks_for((*orders[0].searched, *orders[0].guarded))), 3)
             raise AuditError(f"The search failed on one of {tiles}: {found[orders[0]]}.")
         return answers
+
+
+def _outside_range(level: int, ratio: float) -> float:
+    low, high = recommended_ratio(level)
+    return math.log(max(low / ratio, ratio / high, 1))
 
 
 def _coarser(tiling: Tiling, factor: float) -> Tiling:
