@@ -17,7 +17,7 @@ from lidaraudit.settings.options import options_of
 from lidaraudit.spt.config.load import load_config
 from lidaraudit.spt.preprocess.overrides import OverrideWriter
 from lidaraudit.spt.preprocess.recipe import Recipe
-from lidaraudit.spt.preprocess.tuning.tuner import Proposal, Tuner
+from lidaraudit.spt.preprocess.tuning.tuner import Tuner, TuningProposal
 from lidaraudit.wording import counted
 
 
@@ -52,7 +52,7 @@ def _to_tune_again(audit: Audit) -> Audit:
     return replace(audit, rerun=(*audit.rerun, "--tune"))
 
 
-def _result(work: PartitionJob, proposal: Proposal) -> TuningResult:
+def _result(work: PartitionJob, proposal: TuningProposal) -> TuningResult:
     job, current, best = work.job, proposal.current, proposal.best
     changes = tuple(_changes(current.recipe, best.recipe))
     words = OverrideWriter(job.needed_config(), best.recipe.generation).words((c.name, c.proposed) for c in changes)

@@ -84,3 +84,12 @@ def test_a_worker_is_killed_midway(address, kill_a_worker, activity):
 
     assert report(replay(scheduler=address, progress=progress)) == report(replay())
     assert killed
+
+
+def test_a_partition_on_a_cluster_is_the_local_one(address):
+    local, remote = (
+        api.partition(SAMPLE / "raw/train/sliver.laz", config=SAMPLE / "config.yaml", cache=False, scheduler=scheduler)
+        for scheduler in (None, address)
+    )
+    assert remote.passed and remote.partition.view
+    assert report(remote) == report(local)

@@ -27,7 +27,7 @@ _VOXELS_PER_CELL = 16  # of the grid on which a sub-tile's area is counted
 
 
 @dataclass(frozen=True)
-class TileSample:
+class TuningSample:
     """A sub-tile or a window, with its size."""
 
     path: Path
@@ -48,8 +48,8 @@ class TileSample:
 class TileSurvey:
     """The two ways to cut one tile."""
 
-    subtiles: tuple[TileSample, ...]
-    windows: tuple[TileSample, ...]
+    subtiles: tuple[TuningSample, ...]
+    windows: tuple[TuningSample, ...]
     """They do not overlap. A sub-tile that is no larger than a window stands for itself."""
 
 
@@ -57,12 +57,12 @@ class TileSurvey:
 class SamplePlan:
     """Where settings are tried, and where they are checked."""
 
-    searched: tuple[TileSample, ...]
-    guarded: tuple[TileSample, ...]
+    searched: tuple[TuningSample, ...]
+    guarded: tuple[TuningSample, ...]
     """Small and sparse parts, which the search must not let fail."""
-    whole: tuple[TileSample, ...]
+    whole: tuple[TuningSample, ...]
     """The sub-tiles that are checked: all of a small dataset, and otherwise the smallest and the sparsest."""
-    windows: tuple[TileSample, ...] = ()
+    windows: tuple[TuningSample, ...] = ()
     """These check the other sub-tiles. The search does not see them."""
     other_voxels: int = 0
     """In the sub-tiles that they stand for."""
@@ -80,7 +80,7 @@ def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurve
     with blaming_the_file():
         for number, points in enumerate(read_parts(task.path, recipe, parts, memory)):
             xy = _one_point_per_voxel(points, recipe.voxels.size)
-            subtiles.append(whole := TileSample(task.path, task.id, number, number, len(points), len(xy), _area(xy)))
+            subtiles.append(whole := TuningSample(task.path, task.id, number, number, len(points), len(xy), _area(xy)))
             if len(xy) < 1.5 * WINDOW:
                 windows += [whole] * bool(len(xy))
                 continue
@@ -88,7 +88,7 @@ def survey_tile(recipe: Recipe, memory: int | None, task: TileTask) -> TileSurve
                 corners = np.array([cell.min(axis=0), cell.max(axis=0)]) / points.scale[:2] + points.origin[:2]
                 x0, y0, x1, y1 = corners.ravel().tolist()
                 sizes = len(points) * len(cell) // len(xy), len(cell), _area(cell)
-                windows.append(TileSample(task.path, task.id, number, (x0, y0, x1, y1), *sizes))
+                windows.append(TuningSample(task.path, task.id, number, (x0, y0, x1, y1), *sizes))
     return TileSurvey(tuple(subtiles), tuple(windows))
 
 
@@ -112,13 +112,13 @@ def plan_samples(surveys: Sequence[TileSurvey]) -> SamplePlan:
     return SamplePlan(tuple(searched), guarded, tuple(whole), tuple(checked), sum(each.voxels for each in rest))
 
 
-def typical_voxels(samples: Iterable[TileSample]) -> float:
+def typical_voxels(samples: Iterable[TuningSample]) -> float:
     """The size of the sample that the median voxel lies in, so that many crumbs do not count as the dataset."""
     sizes = np.sort([each.voxels for each in samples])
     return float(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)]) if len(sizes) else 0.0
 
 
-def tasks_for(samples: Iterable[TileSample]) -> list[TileTask]:
+def tasks_for(samples: Iterable[TuningSample]) -> list[TileTask]:
     """One task for each tile."""
     tasks: dict[Path, TileTask] = {}
     for each in samples:
@@ -158,7 +158,7 @@ def _cells(xy: np.ndarray, count: int) -> Iterator[np.ndarray]:
     yield from _cells(xy[order[cut:]], count - lower)
 
 
-def _spread(samples: Sequence[TileSample], voxels: int, most: int) -> list[TileSample]:
+def _spread(samples: Sequence[TuningSample], voxels: int, most: int) -> list[TuningSample]:
     """About that many voxels, at even steps from the sparsest to the densest."""
     if not samples:
         return []
@@ -167,13 +167,13 @@ def _spread(samples: Sequence[TileSample], voxels: int, most: int) -> list[TileS
     return [ordered[int((step + 0.5) * len(ordered) / count)] for step in range(count)]
 
 
-def _riskiest_first(subtiles: Sequence[TileSample]) -> list[TileSample]:
+def _riskiest_first(subtiles: Sequence[TuningSample]) -> list[TuningSample]:
     """The smallest and the sparsest, in turn."""
     orders = sorted(subtiles, key=lambda each: each.voxels), sorted(subtiles, key=lambda each: each.density)
     return list(dict.fromkeys(chain.from_iterable(zip(*orders, strict=True))))
 
 
-def _within(samples: Iterable[TileSample], voxels: int) -> list[TileSample]:
+def _within(samples: Iterable[TuningSample], voxels: int) -> list[TuningSample]:
     kept = []
     for each in samples:
         if each.voxels <= voxels:

@@ -13,7 +13,7 @@ from lidaraudit.spt.preprocess.graph import least_gap
 from lidaraudit.spt.preprocess.preprocessor import Hierarchy, Preprocessor
 from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.spt.preprocess.remedies import SAFE_CANDIDATES, more_ground, rounded_up
-from lidaraudit.spt.preprocess.tuning.samples import TileSample, tasks_for
+from lidaraudit.spt.preprocess.tuning.samples import TuningSample, tasks_for
 from lidaraudit.spt.preprocess.work import read_parts
 
 AIMS = (35.0, 3.7)
@@ -34,19 +34,19 @@ class SearchOrder:
     """What one worker is asked to search for."""
 
     recipe: Recipe
-    searched: tuple[TileSample, ...]
-    guarded: tuple[TileSample, ...] = ()
+    searched: tuple[TuningSample, ...]
+    guarded: tuple[TuningSample, ...] = ()
 
 
 @dataclass(frozen=True)
-class Attempt:
+class TriedRecipe:
     """A recipe, and how it did on the searched samples."""
 
     recipe: Recipe
     ratios: tuple[float, ...]
     oracles: tuple[float, ...]
     """Empty without labels."""
-    limited_by: tuple[TileSample, ...] = ()
+    limited_by: tuple[TuningSample, ...] = ()
     """The samples that would have failed with higher ratios."""
 
     def miss(self, aims: Sequence[float]) -> float:
@@ -63,7 +63,7 @@ def aims_for(levels: int, aims: tuple[float, float] = AIMS) -> tuple[float, ...]
     return tuple(aims[level > 0] for level in range(levels))
 
 
-def best_of(attempts: Iterable[Attempt], aims: Sequence[float]) -> Attempt:
+def best_of(attempts: Iterable[TriedRecipe], aims: Sequence[float]) -> TriedRecipe:
     """The one with the best oracle, of those that are nearest the aims. In a tie, the first."""
     return min(attempts, key=lambda each: (round(each.miss(aims), 1), -sum(each.oracles)))
 
@@ -86,13 +86,13 @@ def prepare(memory: int | None, order: SearchOrder) -> tuple[Recipe, float | Non
     return recipe, rounded_up(float(np.quantile(reaches, 0.95))) if too_short else None
 
 
-def fit(memory: int | None, order: SearchOrder) -> Attempt | None:
+def fit(memory: int | None, order: SearchOrder) -> TriedRecipe | None:
     """Reach the aims with the recipe's first cutoff. None when no sample gets as far as the partition."""
     bench = _Bench(order, memory)
     return bench.fit(order.recipe, aims_for(len(order.recipe.cuts)), _CUTOFF_FACTORS) if bench.searched else None
 
 
-def refit(measured: Sequence[float], voxels: int, memory: int | None, order: SearchOrder) -> Attempt:
+def refit(measured: Sequence[float], voxels: int, memory: int | None, order: SearchOrder) -> TriedRecipe:
     """Search again, for a dataset of `voxels` on which the recipe's ratios were `measured` to be out of range.
 
     The small and sparse sub-tiles now count too, since one of them can hold many of the superpoints.
@@ -106,7 +106,7 @@ def refit(measured: Sequence[float], voxels: int, memory: int | None, order: Sea
     return bench.fit(order.recipe, [aim * own / seen for aim, own, seen in rows], _CUTOFF_FACTORS)
 
 
-def secure(memory: int | None, order: SearchOrder) -> Attempt:
+def secure(memory: int | None, order: SearchOrder) -> TriedRecipe:
     """Make the recipe finer, if that saves a sample from failing, and give it gaps that are wide enough for all."""
     bench = _Bench(order, memory)
     levels, samples = len(order.recipe.cuts), bench.usable(order.recipe, bench.preprocessors)
@@ -130,39 +130,39 @@ class _Bench:
     """The samples of one search, each with its `Preprocessor`."""
 
     def __init__(self, order: SearchOrder, memory: int | None) -> None:
-        self.preprocessors: dict[TileSample, Preprocessor] = {}
+        self.preprocessors: dict[TuningSample, Preprocessor] = {}
         samples = {(each.path, each.part): each for each in (*order.searched, *order.guarded)}
         for task in tasks_for(each for each in samples.values() if each.voxels >= _FEWEST_VOXELS):
             parts = task.parts or ()
             for part, points in zip(parts, read_parts(task.path, order.recipe, parts, memory), strict=True):
                 self.preprocessors[samples[task.path, part]] = Preprocessor(points)
         self.searched = self.usable(order.recipe, order.searched)
-        self.weights: dict[TileSample, float] = {}
+        self.weights: dict[TuningSample, float] = {}
         """How many times a sample's nodes count, where that is not once."""
 
-    def run(self, recipe: Recipe, levels: int, samples: Iterable[TileSample]) -> list[Hierarchy]:
+    def run(self, recipe: Recipe, levels: int, samples: Iterable[TuningSample]) -> list[Hierarchy]:
         """Only the lowest levels, and no edges."""
         short = replace(recipe, cuts=recipe.cuts[:levels])
         return [self.preprocessors[each].levels(short) for each in samples if each in self.preprocessors]
 
-    def usable(self, recipe: Recipe, samples: Iterable[TileSample]) -> list[TileSample]:
+    def usable(self, recipe: Recipe, samples: Iterable[TuningSample]) -> list[TuningSample]:
         """Those that get as far as the partition."""
         return [each for each in samples if any(not made.failure for made in self.run(recipe, 0, [each]))]
 
-    def lacking_ground(self, recipe: Recipe, samples: Sequence[TileSample]) -> list[TileSample]:
+    def lacking_ground(self, recipe: Recipe, samples: Sequence[TuningSample]) -> list[TuningSample]:
         results = zip(samples, self.run(recipe, 0, samples), strict=True)
         return [each for each, made in results if made.failure and made.failure.step == "GroundElevation"]
 
-    def attempt(self, recipe: Recipe, levels: int, samples: Sequence[TileSample] = ()) -> Attempt:
+    def attempt(self, recipe: Recipe, levels: int, samples: Sequence[TuningSample] = ()) -> TriedRecipe:
         samples = samples or self.searched
         results, weights = self.run(recipe, levels, samples), [self.weights.get(each, 1.0) for each in samples]
         # A sample that collapsed counts as one superpoint, which pushes the search to finer settings.
         nodes = np.dot(weights, [(*made.nodes, *[1] * (levels + 1 - len(made.nodes))) for made in results])
         scored = [own for made in results if len(own := made.oracle) == levels]
         oracles = tuple(Oracle.pooled(level).miou or 0.0 for level in zip(*scored, strict=True))
-        return Attempt(recipe, tuple((nodes[:-1] / nodes[1:]).tolist()), oracles)
+        return TriedRecipe(recipe, tuple((nodes[:-1] / nodes[1:]).tolist()), oracles)
 
-    def fit(self, recipe: Recipe, aims: Sequence[float], cutoff_factors: Sequence[int]) -> Attempt:
+    def fit(self, recipe: Recipe, aims: Sequence[float], cutoff_factors: Sequence[int]) -> TriedRecipe:
         """Level by level, from the bottom."""
         pilot = self._solve(recipe, aims[:1], [self.searched[len(self.searched) // 2]])  # far cheaper than all
         best = self._solve(pilot.recipe, aims[:1])
@@ -173,7 +173,7 @@ class _Bench:
             best = best_of((self._solve(each, aims[:level]) for each in recipes), aims)
         return best
 
-    def troubles(self, recipe: Recipe, samples: Iterable[TileSample]) -> dict[TileSample, int]:
+    def troubles(self, recipe: Recipe, samples: Iterable[TuningSample]) -> dict[TuningSample, int]:
         """Those that fail whatever the gaps (2), or have so few superpoints that they might (1)."""
         found = {}
         for sample in samples:
@@ -182,7 +182,7 @@ class _Bench:
                 found[sample] = 2 if fewest < 2 else 1
         return found
 
-    def with_gaps(self, recipe: Recipe, samples: Iterable[TileSample]) -> Recipe:
+    def with_gaps(self, recipe: Recipe, samples: Iterable[TuningSample]) -> Recipe:
         """Gaps that give every sample enough candidates, and a typical superpoint a few neighbours. None is lowered."""
         results = [made for each in samples for made in self._with_any_threads(recipe, each)]
         typical, gaps = self.run(recipe, len(recipe.cuts), self.searched), []
@@ -201,7 +201,7 @@ class _Bench:
             gaps.append(graph.gap if least <= graph.gap else rounded_up(least))
         return recipe.with_settings(graph_gap=gaps)
 
-    def _with_any_threads(self, recipe: Recipe, sample: TileSample) -> list[Hierarchy]:
+    def _with_any_threads(self, recipe: Recipe, sample: TuningSample) -> list[Hierarchy]:
         levels = len(recipe.cuts)
         results = self.run(recipe, levels, [sample])
         if _top_nodes(results[0], recipe) < _CLOSE_CALL and all(cut.parallel for cut in recipe.cuts):
@@ -209,10 +209,10 @@ class _Bench:
                 results += self.run(recipe.with_settings(pcp_threads=[threads] * levels), levels, [sample])
         return results
 
-    def _solve(self, recipe: Recipe, aims: Sequence[float], samples: Sequence[TileSample] = ()) -> Attempt:
+    def _solve(self, recipe: Recipe, aims: Sequence[float], samples: Sequence[TuningSample] = ()) -> TriedRecipe:
         """Find the regularization that gives the last of these levels its aim, by secants between logarithms."""
         level, value = len(aims), recipe.cuts[len(aims) - 1].regularization
-        attempts: dict[float, Attempt] = {}
+        attempts: dict[float, TriedRecipe] = {}
         errors: dict[float, float] = {}
         while value not in attempts and len(attempts) < _MOST_TRIES:
             attempts[value] = self.attempt(_with_cut(recipe, level, regularization=value), level, samples)

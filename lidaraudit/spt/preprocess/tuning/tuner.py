@@ -19,8 +19,8 @@ from lidaraudit.spt.preprocess.remedies import SAFE_CANDIDATES
 from lidaraudit.spt.preprocess.runner import PartitionRunner
 from lidaraudit.spt.preprocess.task import TileTask
 from lidaraudit.spt.preprocess.tuning import samples, search
-from lidaraudit.spt.preprocess.tuning.samples import SamplePlan, TileSample, TileSurvey, tasks_for
-from lidaraudit.spt.preprocess.tuning.search import Attempt, SearchOrder
+from lidaraudit.spt.preprocess.tuning.samples import SamplePlan, TileSurvey, TuningSample, tasks_for
+from lidaraudit.spt.preprocess.tuning.search import SearchOrder, TriedRecipe
 from lidaraudit.wording import joined
 
 _CUTOFFS = (5, 10, 20)  # for level 1. Fewer voxels than these give a superpoint no useful features
@@ -56,7 +56,7 @@ class RecipeCheck:
 
 
 @dataclass(frozen=True)
-class Proposal:
+class TuningProposal:
     """What a tuning ends with."""
 
     current: RecipeCheck
@@ -77,7 +77,7 @@ class Tuner:
         self.unread: dict[Path, TilePartition] = {}
         """The tiles that could not be surveyed. The tuning goes on without them."""
 
-    def tune(self, current: Recipe, tasks: Sequence[TileTask]) -> Proposal | None:
+    def tune(self, current: Recipe, tasks: Sequence[TileTask]) -> TuningProposal | None:
         """None when no tile can be read."""
         if not (surveys := self._survey(current, tasks)):
             return None
@@ -89,8 +89,8 @@ class Tuner:
         if plan.searched and (attempt := self._first_attempt(recipe, plan, notes)):
             best = self._settle(attempt, plan, notes)
             if best.rank < before.rank:
-                return Proposal(before, best, not plan.windows, share, tuple(notes))
-        return Proposal(before, before, not plan.windows, share, ())
+                return TuningProposal(before, best, not plan.windows, share, tuple(notes))
+        return TuningProposal(before, before, not plan.windows, share, ())
 
     def _survey(self, recipe: Recipe, tasks: Sequence[TileTask]) -> list[TileSurvey]:
         stage, found = "Measuring the tiles", {}
@@ -132,7 +132,7 @@ class Tuner:
         remedy = f"So the proposal also changes {changed}." if changed else "Use larger tiles, or fewer levels."
         return recipe, surveys, [f"{note} {remedy}"]
 
-    def _first_attempt(self, recipe: Recipe, plan: SamplePlan, notes: list[str]) -> Attempt | None:
+    def _first_attempt(self, recipe: Recipe, plan: SamplePlan, notes: list[str]) -> TriedRecipe | None:
         [(grounded, reach)] = self._ask(search.prepare, [SearchOrder(recipe, plan.searched, plan.guarded)], "Preparing")
         if grounded != recipe:
             notes.append("The ground fit fails on some sub-tiles, so the proposal also changes its settings.")
@@ -148,14 +148,14 @@ class Tuner:
                 return wider
         return attempt
 
-    def _fit(self, recipe: Recipe, plan: SamplePlan, stage: str) -> Attempt | None:
+    def _fit(self, recipe: Recipe, plan: SamplePlan, stage: str) -> TriedRecipe | None:
         aims, (own, *above) = search.aims_for(len(recipe.cuts)), recipe.setting("pcp_cutoff")
         cutoffs = dict.fromkeys([own, *_CUTOFFS] if own < aims[0] else _CUTOFFS)
         orders = [SearchOrder(recipe.with_settings(pcp_cutoff=[each, *above]), plan.searched) for each in cutoffs]
         attempts = [each for each in self._ask(search.fit, orders, stage) if each]
         return search.best_of(attempts, aims) if attempts else None
 
-    def _settle(self, attempt: Attempt, plan: SamplePlan, notes: list[str]) -> RecipeCheck:
+    def _settle(self, attempt: TriedRecipe, plan: SamplePlan, notes: list[str]) -> RecipeCheck:
         """Secure and check the attempt. What the check shows to be wrong is searched for again."""
         guarded, rounds = plan.guarded, []
         for number in range(1, _MOST_ROUNDS + 1):
@@ -236,5 +236,5 @@ def _estimated(tiles: Sequence[TilePartition], plan: SamplePlan) -> PartitionFig
     return replace(figures, ratios=tuple(below / above for below, above in pairwise(nodes)))
 
 
-def _names(parts: Iterable[TileSample], recipe: Recipe) -> Iterable[str]:
+def _names(parts: Iterable[TuningSample], recipe: Recipe) -> Iterable[str]:
     return dict.fromkeys(subtile_ids(each.id, recipe.tiling)[each.subtile] for each in parts)
