@@ -28,7 +28,7 @@ from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.spt.config.training import SPLITS, TrainingConfig
 from lidaraudit.spt.dataset.files import DataFile, Dataset
 from lidaraudit.spt.process import LiveDataset
-from lidaraudit.wording import counted
+from lidaraudit.wording import counted, joined
 
 
 def scan_dataset(
@@ -197,6 +197,11 @@ def _left_out(scanned: ScannedDataset, context: CheckContext, ran: set[str]) -> 
         yield (
             f"SPT's preprocessing was not run on {counted(counts.not_partitioned, 'sub-tile')}. "
             "`lidaraudit partition` does them all."
+        )
+    if counts and counts.close_calls:
+        yield (
+            f"Preprocessing was run with one thread, and only just gave every level of {joined(counts.close_calls)} an "
+            "edge. With more threads or on a GPU it may give none. A wider graph_gap makes that unlikely."
         )
     if "ground-fit" in ran and context.step("GroundElevation").get("verticality_threshold"):
         yield "ground-fit did not apply verticality_threshold, which leaves fewer candidates."

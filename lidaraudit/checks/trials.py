@@ -85,7 +85,8 @@ class _Trials:
         return [*self._done.values(), *self._windows]
 
     def counts(self) -> PartitionCounts:
-        return PartitionCounts(len(self._done), self._total - len(self._done), len(self._windows))
+        close = sorted(each.id for each in self._done.values() if _is_close(each) and not each.failure)
+        return PartitionCounts(len(self._done), self._total - len(self._done), len(self._windows), tuple(close))
 
     def unknowns(self) -> Iterator[Unknown]:
         reasons: dict[Path, str] = {tile.path: tile.unchecked for tile in self.results if tile.unchecked}

@@ -72,6 +72,8 @@ class PartitionCounts:
     not_partitioned: int
     windows: int
     """Of sub-tiles that looked ordinary."""
+    close_calls: tuple[str, ...] = ()
+    """The ids of the sub-tiles that succeeded with so few candidates for an edge that SPT may have none."""
 
 
 @dataclass(frozen=True)

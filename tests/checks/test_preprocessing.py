@@ -217,9 +217,11 @@ def test_recorded_faults(fault, errors):
 
 
 @needs_reference
-@pytest.mark.parametrize(("generation", "crumb"), [(2, "sparse-tile"), (3, "ground-fit")])
+@pytest.mark.parametrize(("generation", "crumb"), [(2, {}), (3, {"ign_crumb": "ground-fit"})])
 def test_only_the_real_tiles_that_spt_fails_on_are_errors(generation, crumb):
     tiles = [REFERENCE / "real" / "raw" / f"{name}.laz" for name in ("single_point", "ign_crumb", "ign_strip")]
     audit = scan(tiles, config=dales(generation=generation))
     errors = {each.path.stem: each.check for each in audit.findings if each.severity == "error"}
-    assert errors == {"single_point": "empty-tile", "ign_crumb": crumb}
+    assert errors == {"single_point": "empty-tile", **crumb}
+    # In SPT 2 the crumb has one candidate for an edge with one thread, and none with two.
+    assert any("only just" in note and "ign_crumb" in note for note in audit.not_checked) == (generation == 2)

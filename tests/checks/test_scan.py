@@ -206,7 +206,9 @@ def test_ctrl_c_gives_what_was_found():
     result = scan(progress=interrupt)
     assert (result.stopped, len(result.files), result.files_planned) == ("interrupted", 2, 5)
     assert list(fired(result).values()) == ["empty-tile"] * 2
-    assert {each.check for each in result.skipped if "interrupted" in each.reason} == {"mixed-crs", "class-balance"}
+    assert {each.check for each in result.skipped if "interrupted" in each.reason} == {
+        *("mixed-crs", "class-balance", "sparse-tile", "partition-crash", "tiny-voxel")
+    }
 
 
 @pytest.mark.real_workers

@@ -92,7 +92,8 @@ def test_isolated_island():
 
 def test_the_synthetic_islands():
     result = scan(SYNTHETIC / "raw", config=SAMPLE / "config.yaml", ignore=["unknown-transform"])
-    assert fired(result) == dict.fromkeys(["birds", "islet", "lake"], "isolated-island?")
+    islands = dict.fromkeys(["birds", "islet"], "isolated-island?")
+    assert fired(result) == {**islands, "lake": "sparse-tile isolated-island?"}  # it collapses on one thread
 
 
 @pytest.mark.parametrize("name", ["threshold", "z_threshold"])
