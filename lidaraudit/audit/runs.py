@@ -90,6 +90,8 @@ def run_gate(job: Job, command_line: Sequence[str], *, update_baseline: bool) ->
     if job.settings.scan_only:
         return run_scan(job, update_baseline=update_baseline)
     job.needed_config()
+    if not (job.dataset.clouds or job.dataset.unknowns):  # It stands unless the tiles are partitioned.
+        job = replace(job, dataset=replace(job.dataset, unknowns=(_NOT_PREPROCESSED,)))
     policy = Policy(job, update_baseline=update_baseline)
     return policy.judge(run_with_partitions(job, lambda job: _gate(job, command_line)))
 
@@ -100,8 +102,6 @@ def _gate(job: Job, command_line: Sequence[str]) -> Audit:
         audit = scan_job(job).leaving_out("No training batch was replayed.")
         if dataset.partitioned:  # No setting can accept the failures that left nothing to replay.
             audit = replace(audit, findings=dataset.findings)
-        elif not dataset.unknowns:
-            audit = replace(audit, input_unknowns=(_NOT_PREPROCESSED,))
         return _with_unmapped_labels(job, audit)
     with ExitStack() as stack:
         run, obstacle = None, ""

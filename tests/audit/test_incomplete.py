@@ -264,7 +264,9 @@ def test_load_keys_that_only_training_can_resolve():
 def test_a_gate_on_tiles_alone():
     raw("train/a.laz")
     assert passes(api.gate("data", config=CONFIG, scan_only=True))
-    assert unknown(api.gate("data", config=CONFIG, overrides=NO_PARTITION)) == NOT_PARTITIONED.strip()
+    assert f"no preprocessed clouds.{NOT_PARTITIONED}" in unknown(
+        api.gate("data", config=CONFIG, overrides=NO_PARTITION)
+    )
     raw("train/b.ply")
     assert errors(api.gate("data", config=CONFIG, scan_only=True)) == {("unreadable-file", "b.ply")}
 

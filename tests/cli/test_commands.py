@@ -55,7 +55,7 @@ def test_a_gate_with_nothing_to_replay_is_no_pass(cli):
     tile = SYNTHETIC / "raw" / "town_a.laz"
     run = cli("gate", tile, "--config", CONFIG, "--set", "datamodule.pre_transform=null", "--format", "json")
     assert (run.status, len(run.json["files"])) == (2, 1)
-    assert "No raw tile was partitioned" in run.err
+    assert "No raw tile was partitioned" in run.err and "--scan-only" in run.err
     run = cli("gate", tile, "--config", CONFIG, "--scan-only")
     assert run.status == 0
     assert "No batch was replayed" in run.out
