@@ -90,8 +90,8 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
     if selects or stores_mask or config.val_mixed_in_train or config.test_mixed_in_val:
         return Unknown(f"The splits share their clouds, and only your reader gives {MASK}.", _PREPROCESS)
     if optional_columns(config, job.settings).labels and not recipe.reader.label_ids:
-        remedy = "Run `lidaraudit init`, which finds your map. Or write pairs of code and id in place of MAP"
-        return Unknown("The chain samples by class, and there is no label map.", remedy, ("--label-map", "MAP"))
+        remedy = "Run `lidaraudit init`, which finds your map. Or put label-map in lidaraudit.toml. Then run this again"
+        return Unknown("The chain samples by class, and there is no label map.", remedy)
     return recipe
 
 

@@ -36,7 +36,7 @@ def planned_key_faults(context: CheckContext, recipe: Recipe, splits: Iterable[s
         by_cause["" if need.may_be_added_by else need.removed_by].append(need)
     if doubted := by_cause.pop("", None):
         reason = f"Only your own code could give the clouds {described_keys(doubted)[0]}."
-        yield Unknown(reason, "Let SPT preprocess the tiles. Or, if your code does give that", ("--ignore", CHECK))
+        yield Unknown(reason, f'If it does, put ignore = ["{CHECK}"] in lidaraudit.toml, and run this again')
     for cause, missing in by_cause.items():
         fault = config_fault(missing, cause, config.source)
         yield Finding(CHECK, "error", config.source, fault.message, fault.place, fault.advice)

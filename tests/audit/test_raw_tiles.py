@@ -64,8 +64,8 @@ def test_a_healthy_raw_tree_passes_and_is_partitioned_once(partitions):
 
 def test_the_lake_has_the_risk_of_its_stored_cloud_and_a_case_that_reproduces():
     lake = raw("train/lake.laz", "lake")
-    stored = judge("risk", SAMPLE / "processed/train" / folder().name / "lake.h5", *TRAINING_ALONE).risk
-    gate = judge("gate", lake, epochs=300, out="cases", geojson="centres.json", max_cases=1, cache=False)
+    stored = trees.judge("risk", SAMPLE / "processed/train" / folder().name / "lake.h5", *TRAINING_ALONE).risk
+    gate = trees.judge("gate", lake, epochs=300, out="cases", geojson="centres.json", max_cases=1, cache=False)
     assert 0.5 < gate.risk.per_epoch.value / stored.per_epoch.value < 2
     assert gate.risk.clouds[0].path == gate.replay.causes[0].cloud == lake
     assert [each.check for each in gate.findings if each.severity == "error"] == ["sparse-tile"]  # on one thread
@@ -82,7 +82,7 @@ def test_the_lake_has_the_risk_of_its_stored_cloud_and_a_case_that_reproduces():
 
 
 def test_remedies_that_need_stored_clouds_are_not_offered():
-    audit = judge("risk", small("train/a.laz"), "datamodule.sample_graph_r=6", remedies=True)
+    audit = judge("risk", small("train/a.laz"), "datamodule.sample_graph_r=2", remedies=True)
     assert {remedy.kind for remedy in audit.risk.remedies} == {"override"}
 
 
@@ -182,7 +182,8 @@ def test_the_keys_of_the_config_are_checked_before_any_cloud_exists():
     unloaded = "+datamodule.point_load_keys=[pos,y,super_index]"
     assert errors(judge("replay", path, unloaded)) == {("missing-key", CONFIG.name)}
     assert "give the clouds echo at level 0" in unknown(judge("risk", path, "datamodule.point_hf=[echo]"))
-    assert passes(judge("risk", path, "datamodule.point_hf=[echo]", ignore=["missing-key"]))
+    Path("own.toml").write_text('ignore = ["missing-key"]')
+    assert passes(judge("risk", path, "datamodule.point_hf=[echo]", settings="own.toml"))
 
 
 def test_a_panoptic_run_fails_as_with_instances():
@@ -195,7 +196,7 @@ def test_a_panoptic_run_fails_as_with_instances():
             content["datamodule"]["pre_transform"][12]["params"]["edge_reduce"] = "mean"
             content["datamodule"].update(segment_load_keys=[*keys], sample_graph_r=5000, sample_graph_k=2)
 
-        audit = judge("replay", path, config=edited_config(change), out="out")
+        audit = trees.judge("replay", path, config=edited_config(change), out="out")
         failure = audit.replay.cases[0].failure
         assert (
             audit.replay.generation == 3 and api.reproduce(audit.replay.cases[0].folder).reproduction.failure == failure
