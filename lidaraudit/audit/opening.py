@@ -14,6 +14,7 @@ from attrs import evolve
 from lidaraudit.audit import locks
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.locks import PlacedLock
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Unknown
 from lidaraudit.settings.file import own_settings
@@ -116,7 +117,9 @@ def _with_dataset(job: Job) -> Job:
         settings = locks.locked_settings(settings, job.chosen, placed.lock)
         config = locks.locked_config(config, placed.lock)
     choices: dict[str, Any] = {"hash_name": settings.hash, "cloud_list": settings.clouds, "whole_run": whole_run}
-    choices["plans"] = job.takes_raw_tiles
+    if job.takes_raw_tiles:
+        _ = CheckContext(config, settings).measuring  # It refuses a tiling that makes too many clouds.
+        choices["plans"] = True
     if placed and config and (place := locked_place(placed.lock, placed.data_folder, settings.paths)):
         if not os.path.isdir(place.root) and job.command != "init":  # noqa: PTH112 (Path.is_dir can raise)
             raise AuditError(f"The dataset's folder, {place.root}, does not exist. If it is elsewhere, give its path.")

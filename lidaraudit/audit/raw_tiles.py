@@ -81,7 +81,6 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
         epochs_of(config, job.settings)
     except AuditError as error:
         return Unknown(str(error), "Correct that, then run this again")
-    _ = context.measuring  # It refuses a tiling that is past the limit.
     recipe = context.recipe(_generation(context, example, is_current=bool(planned.stored_clouds)))
     if isinstance(recipe, str):
         return Unknown(recipe, _PREPROCESS)

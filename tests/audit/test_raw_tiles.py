@@ -82,7 +82,7 @@ def test_the_lake_has_the_risk_of_its_stored_cloud_and_a_case_that_reproduces():
 
 
 def test_remedies_that_need_stored_clouds_are_not_offered():
-    audit = judge("risk", small("train/a.laz"), "datamodule.sample_graph_r=2", remedies=True)
+    audit = trees.judge("risk", small("train/a.laz"), "datamodule.sample_graph_r=2", remedies=True)
     assert {remedy.kind for remedy in audit.risk.remedies} == {"override"}
 
 

@@ -272,6 +272,8 @@ def _raw_files(root: Path | None, found: _FoundFiles) -> list[DataFile]:
     if not raw:
         return list(_distinct(file for file, _ in _as_stock(found.tiles)))
     placed = _placed(raw, layout.walk(raw, _ANY_SUFFIX), _ANY_SUFFIX, layout.tile_place)
+    given = {absolute(file.path): file.path for file, _ in found.tiles}  # A tile keeps the user's spelling of its path.
+    placed = [(replace(file, path=given.get(absolute(file.path), file.path)), place) for file, place in placed]
     named = [each for each in found.tiles if each[0].path in found.named]
     return list(_distinct(file for file, _ in _as_stock([*placed, *named])))
 
