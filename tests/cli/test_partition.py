@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from lidaraudit import api
-from lidaraudit.cli import reporting
 from lidaraudit.formats.hdf5 import read_cloud
 from tests.checks.making import tile
 from tests.cli.running import CONFIG, damaged, spawn
@@ -115,11 +114,3 @@ def test_it_draws_the_superpoints_without_importing_torch():
     assert done.status == 0, done.err
     assert "Partitioning 1 raw tile, which takes about" in done.err
     assert Path("page.html").read_text(encoding="utf-8").count('src="data:image/png') == 3
-
-
-def test_a_log_has_the_time_left(monkeypatch, capsys):
-    clock = iter([0.0, 600.0])
-    monkeypatch.setattr(reporting, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-    progress = reporting.LogProgress()
-    progress("Partitioning", 0, 400), progress("Partitioning", 100, 400)
-    assert capsys.readouterr().err.splitlines()[1] == "Partitioning: 100 of 400; about 30 minutes left"

@@ -125,7 +125,11 @@ def test_a_log_gets_a_plain_line_now_and_then(monkeypatch):
         with reporting.show_progress() as show:
             for done in range(40):
                 show("Scanning", done, 2000)
-    assert log.buffer.getvalue() == b"Scanning: 0 of 2,000\nScanning: 15 of 2,000\nScanning: 30 of 2,000\n"
+    assert log.buffer.getvalue().decode().splitlines() == [
+        "Scanning: 0 of 2,000",
+        "Scanning: 15 of 2,000; about 33 minutes left",
+        "Scanning: 30 of 2,000; about 33 minutes left",
+    ]
 
 
 def test_html_never_replaces_a_file_of_the_users(cli):
