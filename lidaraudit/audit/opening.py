@@ -14,6 +14,7 @@ from attrs import evolve
 from lidaraudit.audit import locks
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.locks import PlacedLock
+from lidaraudit.checks.context import CheckContext
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Unknown
 from lidaraudit.settings.file import own_settings
@@ -49,6 +50,12 @@ def with_data_named(job: Job, lock: PlacedLock | None) -> Job:
     if lock is None:
         raise AuditError("No data was named. Give a folder or files, or run `lidaraudit init` in this folder first.")
     return replace(job, settings=evolve(job.settings, paths=(lock.data_folder,)))
+
+
+def init_command(job: Job, stored: PlacedLock, options: dict[str, Any]) -> tuple[str, ...]:
+    """The command that writes the job's lock again, with these options."""
+    file = () if job.settings_file == own_settings() else ("--settings", str(job.settings_file))
+    return ("lidaraudit", "init", *stored.spt_flags(job.settings.config), *flag_words(options), *file)
 
 
 def _with_config(job: Job, spt: SptCheckout | None, stack: ExitStack) -> Job:
@@ -107,9 +114,7 @@ def _staleness(job: Job, stored: PlacedLock, tree: dict[str, Any]) -> Unknown | 
         options["overrides"] = tuple(locks.overrides_that_count(stored.lock, job.settings, options["overrides"]))
     if place and absolute(place.root) != absolute(stored.data_folder):
         options["overrides"] = (*options.get("overrides", ()), f"datamodule.data_dir='{absolute(place.root).parent}'")
-    file = () if job.settings_file == own_settings() else ("--settings", str(job.settings_file))
-    command = ("lidaraudit", "init", *stored.spt_flags(job.settings.config), *flag_words(options), *file)
-    return Unknown(reason, "Refresh it, on a machine that can run your SPT", command=command)
+    return Unknown(reason, "Refresh it, on a machine that can run your SPT", command=init_command(job, stored, options))
 
 
 def _with_dataset(job: Job) -> Job:
@@ -123,6 +128,9 @@ def _with_dataset(job: Job) -> Job:
         settings = locks.locked_settings(settings, job.chosen, placed.lock)
         config = locks.locked_config(config, placed.lock)
     choices: dict[str, Any] = {"hash_name": settings.hash, "cloud_list": settings.clouds, "whole_run": whole_run}
+    if job.takes_raw_tiles:
+        _ = CheckContext(config, settings).measuring  # It refuses a tiling that makes too many clouds.
+        choices["plans"] = True
     if placed and config and (place := locked_place(placed.lock, placed.data_folder, settings.paths)):
         if not os.path.isdir(place.root) and job.command != "init":  # noqa: PTH112 (Path.is_dir can raise)
             raise AuditError(f"The dataset's folder, {place.root}, does not exist. If it is elsewhere, give its path.")

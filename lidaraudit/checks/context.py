@@ -12,6 +12,7 @@ from lidaraudit.checks.facts import CloudFacts, TileFacts
 from lidaraudit.errors import AuditError
 from lidaraudit.results.findings import Finding
 from lidaraudit.results.lock import Lock
+from lidaraudit.results.scan import PreprocessingTrials
 from lidaraudit.settings.labels import DROPPED, VOID, LabelMap
 from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
@@ -62,6 +63,7 @@ class ScannedDataset:
     interrupted: bool = False
     findings: list[Finding] = field(default_factory=list)
     """Those made so far, so that one fault need not be reported twice."""
+    trials: PreprocessingTrials = field(default_factory=PreprocessingTrials)
 
     @cached_property
     def tiles(self) -> list[ScannedTile]:
@@ -85,6 +87,7 @@ class MeasureSettings:
     crop: CropShape | None
     ground: GroundFilter | None
     voxel: float
+    structure: bool
     colour: bool
     intensity: bool
     intensity_limit: float
@@ -123,6 +126,7 @@ class CheckContext:
             crop=self._crop() if config else CropShape(USUAL_RADIUS),
             ground=self._ground(),
             voxel=voxel if config else USUAL_VOXEL,
+            structure=bool(config and config.pre_transform),
             colour=not config or "rgb" in self.stored_features,
             intensity=bool(most_intense) or "intensity" in self.stored_features,
             intensity_limit=most_intense * limits.intensity_factor if most_intense else math.inf,
@@ -213,7 +217,7 @@ class CheckContext:
         ids = [labels[code] for code in range(min(max(255, *labels.ids, 0), _HIGHEST_CODE) + 1)] if labels else []
         return recipe_for(
             replace(self.config, label_map=None),
-            generation or self.generation,
+            generation or self._preprocessing_generation,
             self.settings.harmless,
             squared_distances=not lock or lock.behaviour.squared_graph_distances is not False,
             label_ids=[VOID if label is None else label for label in ids],
@@ -221,6 +225,11 @@ class CheckContext:
             scale=(lock and lock.reader.position_scale) or 1.0,
             dropped_codes=[code for code, label in enumerate(ids) if label == DROPPED],
         )
+
+    @cached_property
+    def _preprocessing_generation(self) -> int:
+        """SPT 2 in a tie. Its configs fit SPT 3 too, whose defaults differ, while SPT 3's set what SPT 2 lacks."""
+        return min((2, 3), key=lambda generation: len(list(self.misfits(generation))))
 
     def misfits(self, generation: int) -> Iterator[tuple[str, Step, str]]:
         """Each step that SPT could not build, with the config's key for its chain and the reason."""

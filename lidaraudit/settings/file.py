@@ -89,8 +89,8 @@ def merge_settings(stored: Mapping[str, Any], given: Mapping[str, Any], *, is_lo
     same_config = "config" not in stored or stored["config"].resolve() == merged["config"].resolve()
     # With a lock, another folder is the same checkout at another place. The lock itself finds out if it is not.
     same_config = same_config or (is_locked and _is_config_folder(merged["config"]))
-    replaced = {_override_key(override) for override in given.get("overrides", ())}
-    kept = [each for each in stored.get("overrides", ()) if same_config and _override_key(each) not in replaced]
+    replaced = {override_key(override) for override in given.get("overrides", ())}
+    kept = [each for each in stored.get("overrides", ()) if same_config and override_key(each) not in replaced]
     merged["overrides"] = (*kept, *given.get("overrides", ()))
     return merged
 
@@ -117,7 +117,7 @@ def _is_config_folder(path: Path) -> bool:
     return any(os.path.lexists(folder / "train.yaml") for folder in (path, path / "configs"))
 
 
-def _override_key(override: str) -> str:
+def override_key(override: str) -> str:
     return override.partition("=")[0].strip()
 
 

@@ -61,6 +61,7 @@ def test_what_needs_a_config_is_listed_as_skipped():
     assert {skipped.check for skipped in scan().skipped if "config" in skipped.reason} == {
         *("empty-subtile", "ground-fit", "uneven-ground", "sparse-tile", "unmapped-label", "mostly-void"),
         *("missing-dimension", "missing-key", "label-width", "unknown-transform", "constant-colour"),
+        *("partition-crash", "tiny-voxel"),
     }
     skipped = scan(config=config(xy_tiling=2, ID2TRAINID=[0, 0, 0], max_intensity=1000)).skipped
     assert [each.check for each in skipped if "--spt" not in each.reason] == []
@@ -206,7 +207,9 @@ def test_ctrl_c_gives_what_was_found():
     result = scan(progress=interrupt)
     assert (result.stopped, len(result.files), result.files_planned) == ("interrupted", 2, 5)
     assert list(fired(result).values()) == ["empty-tile"] * 2
-    assert {each.check for each in result.skipped if "interrupted" in each.reason} == {"mixed-crs", "class-balance"}
+    assert {each.check for each in result.skipped if "interrupted" in each.reason} == {
+        *("mixed-crs", "class-balance", "sparse-tile", "partition-crash", "tiny-voxel")
+    }
 
 
 @pytest.mark.real_workers

@@ -1,20 +1,22 @@
 """Finds the tiles and clouds of a run from its lock, which says what the user's dataset class lists."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lidaraudit.results.findings import Unknown
 from lidaraudit.results.lock import ListedCloud, Lock
-from lidaraudit.spt.config.training import TrainingConfig
+from lidaraudit.spt.config.training import Tiling, TrainingConfig
 from lidaraudit.spt.dataset import selection
-from lidaraudit.spt.dataset.files import DataFile, Dataset, parse_cloud_id
+from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, parse_cloud_id, raw_clouds
 from lidaraudit.spt.dataset.layout import TILE_SUFFIXES, absolute, ancestor
 from lidaraudit.wording import counted, joined
 
 _NAMES_SHOWN = 3
+_Listed = tuple[str, ListedCloud]
+"""A cloud with the split that reads it."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def locked_dataset(
     cloud_list: Path | None,
     whole_run: bool,
     any_format: bool,
+    plans: bool = False,
 ) -> Dataset:
     """As `discover`, with the lock's lists. With `any_format`, the user's own reader will read the tiles."""
     root = place.root
@@ -86,20 +89,49 @@ def locked_dataset(
         ),
         pending=frozenset(root / name for name in pending),
     )
-    unmade = [file for key, file in files.items() if key not in made]
-    if cloud_list:
-        dataset = selection.apply_list(dataset, dataset.clouds, cloud_list, config)
-        unmade = [file for file in unmade if file.split != "train" and parse_cloud_id(file.id)[0] not in dataset.unused]
     if unlisted := [name for name in _tiles_beside(root, lock) if _is_in(place, name)]:
         example = f"{len(unlisted):,}, such as {root / min(unlisted)}"
         dataset = dataset.noting(f"Tiles that this run does not list were not read: {example}.")
     if foreign:
         dataset = dataset.noting(f"Raw tiles that only your own reader knows were not scanned: {len(foreign):,}.")
-    unknowns = [*(_not_preprocessed(unmade, dataset.hash) if whole_run else ()), *_unread(foreign & pending, root)]
-    return replace(dataset, unknowns=tuple(unknowns))
+    dataset = replace(dataset, unknowns=tuple(_unread(foreign & pending, root)))
+    unmade = {key: file for key, file in files.items() if key not in made and whole_run}
+    if plans and (raw := _raw_clouds(listed, unmade, {name: tiles[name] for name in tiles.keys() - absent}, config)):
+        clouds = tuple(raw.get(key, file) for key, file in files.items() if key in made or key in raw)
+        left = [file for key, file in unmade.items() if key not in raw]
+        why = " Only a LAS, LAZ or PLY file that is one tile can be partitioned."
+        dataset = dataset.planning(_narrowed(replace(dataset, clouds=clouds), left, cloud_list, config, why))
+    return _narrowed(dataset, list(unmade.values()), cloud_list, config)
 
 
-def _listed(lock: Lock, config: TrainingConfig, hash_name: str | None) -> Iterator[tuple[str, ListedCloud]]:
+def _raw_clouds(
+    listed: Sequence[_Listed], unmade: Collection[_Listed], tiles: Mapping[str, DataFile], config: TrainingConfig
+) -> dict[_Listed, RawCloud]:
+    """Those of the unmade clouds that are a whole raw file in a known format, or a sub-tile of one."""
+    # Only the user's reader knows how it cuts several tiles from one file.
+    ids = {(each.raw, parse_cloud_id(each.id)[0]) for _, each in listed}
+    shared = {name for name, tile_id in ids if name and name in tiles and tile_id != tiles[name].id}
+    wanted = {each.raw for _, each in unmade} - shared
+    names = [name for name in tiles if name in wanted and name.lower().endswith(TILE_SUFFIXES)]
+    known = {(name, cloud.id): cloud for name in names for cloud in raw_clouds(tiles[name], config.tiling or Tiling())}
+    return {
+        (split, each): replace(known[each.raw, each.id], split=split)
+        for split, each in unmade
+        if each.raw and (each.raw, each.id) in known
+    }
+
+
+def _narrowed(
+    dataset: Dataset, unmade: Sequence[DataFile], cloud_list: Path | None, config: TrainingConfig, why: str = ""
+) -> Dataset:
+    """The dataset as the user's list leaves it, with an unknown for the clouds that it still lacks."""
+    if cloud_list:
+        dataset = selection.apply_list(dataset, dataset.clouds, cloud_list, config)
+        unmade = [file for file in unmade if file.split != "train" and parse_cloud_id(file.id)[0] not in dataset.unused]
+    return replace(dataset, unknowns=(*_not_preprocessed(unmade, dataset.hash, why), *dataset.unknowns))
+
+
+def _listed(lock: Lock, config: TrainingConfig, hash_name: str | None) -> Iterator[_Listed]:
     for split, clouds in lock.splits.items():
         if split != "val" or not config.val_on_test:  # Then `clouds_by_chain` validates on the test clouds.
             for each in clouds:
@@ -130,11 +162,11 @@ def _is_in(place: LockedPlace, name: str | None) -> bool:
     return name is not None and name.startswith(place.parts)
 
 
-def _not_preprocessed(unmade: Sequence[DataFile], hash_name: str | None) -> Iterator[Unknown]:
+def _not_preprocessed(unmade: Sequence[DataFile], hash_name: str | None, why: str) -> Iterator[Unknown]:
     if names := list(dict.fromkeys(file.id for file in unmade)):
         reason = (
             f"SPT has yet to make {counted(len(names), 'cloud')} of this run, in the hash folder {hash_name}: "
-            f"{joined(names, _NAMES_SHOWN)}."
+            f"{joined(names, _NAMES_SHOWN)}.{why}"
         )
         yield Unknown(reason, "Let SPT finish its preprocessing, then run this again")
 

@@ -106,19 +106,23 @@ class Preprocessor:
         self._voxel_of_point = np.zeros(0, np.int32)
         self._levels: dict[tuple[CutSettings, ...], Superpoints] = {}
 
-    def run(self, recipe: Recipe) -> Hierarchy:
-        """The recipe must read the same labels, colour and intensity as the one that the points were read with."""
+    def run(self, recipe: Recipe, *, retry: bool = True) -> Hierarchy:
+        """The recipe must read the same labels, colour and intensity as the one that the points were read with.
+
+        With `retry`, a partition that collapses on one thread is made again as two would make it.
+        """
         made = self._run(recipe)
         # Cut-pursuit stops when its first split cuts no edge, as when it only sets far groups apart. The division
         # among threads gets past that, so many users never see this failure, and their clouds are worth having.
         collapsed = made.failure if made.failure and made.failure.cause == "one-node" else None
-        if collapsed and all(cut.parallel and cut.threads == 1 for cut in recipe.cuts):
+        if retry and collapsed and all(cut.parallel and cut.threads == 1 for cut in recipe.cuts):
             divided = self._run(recipe.with_settings(pcp_threads=[2] * len(recipe.cuts)))
             if not divided.failure:
                 return replace(divided, recipe=recipe, failure=replace(collapsed, cause="single-thread"))
         return made
 
-    def _run(self, recipe: Recipe) -> Hierarchy:
+    def levels(self, recipe: Recipe) -> Hierarchy:
+        """Only the voxels and the superpoints, without the edges."""
         made = Hierarchy(recipe, self._points.origin * self._points.scale)
         try:
             voxels = self._voxels_for(made)
@@ -126,11 +130,20 @@ class Preprocessor:
             for _ in recipe.cuts:
                 if made.nodes[-1] > 1:
                     made.levels.append(self._next_level(voxels, made))
+        except PreprocessingError as error:
+            made.failure = error.failure
+        return made
+
+    def _run(self, recipe: Recipe) -> Hierarchy:
+        made = self.levels(recipe)
+        if made.failure or made.voxels is None:
+            return made
+        try:
             self.on_step(graph.STEP)
             if not made.levels:
                 raise PreprocessingError(cut_pursuit.STEP, _NO_LEVEL, "one-node", 0, 1)
             for number, (level, settings) in enumerate(zip(made.levels, recipe.graphs, strict=False), 1):
-                shape = (voxels.pos, level.owner, level.nodes.pos, level.boxes)
+                shape = (made.voxels, level.owner, level.nodes.pos, level.boxes)
                 edges, candidates = horizontal_edges(*shape, number, settings, recipe.squared_distances)
                 made.graphs.append(edges)
                 made.candidates.append(candidates)
