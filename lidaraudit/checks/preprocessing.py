@@ -82,7 +82,7 @@ def tiny_voxel(scanned: ScannedDataset, context: CheckContext) -> Iterator[Probl
         yield Problem(
             f"voxel={voxel:g} keeps {trials.voxels:,} of {trials.points:,} points as voxels; it should merge at least "
             f"{percent(least)}.",
-            path=context.config and context.config.source,
+            path=context.config.source if context.config else None,
         )
 
 
