@@ -40,6 +40,8 @@ def try_preprocessing(
     assert context.config
     recipe = context.recipe(generation_of(scanned, context) if scanned.clouds else None)
     if isinstance(recipe, str):
+        if scanned.dataset.unknowns:  # The run is incomplete already, for want of these tiles' clouds.
+            return PreprocessingTrials()
         reason = f"{recipe} So SPT's preprocessing was not tried on {counted(len(tiles), 'raw tile')}."
         return PreprocessingTrials(unknowns=(Unknown(reason, f"Let SPT preprocess the tiles, {_OR_ACCEPT}", _ACCEPT),))
     with nullcontext() if context.settings.cache else tempfile.TemporaryDirectory(prefix="lidaraudit-") as folder:
