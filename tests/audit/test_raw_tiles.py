@@ -124,6 +124,12 @@ def test_a_list_chooses_the_tiles(partitions):
     assert errors(judge("replay", "data", *TRAINING_ALONE, clouds="clouds.txt")) == {("unreadable-file", "clouds.txt")}
 
 
+def test_named_clouds_are_the_whole_training_set(partitions):
+    tree(), small("other.laz")
+    audit = judge("replay", folder() / "town_a.h5")
+    assert "other.laz has no cloud yet" in unknown(audit) and audit.replay.train.clouds == 1 and not partitions
+
+
 def test_a_flat_folder_is_training_data_and_a_tree_needs_its_splits():
     raw_tree("train/a")
     assert "no validation clouds" in unknown(judge("replay", "data", "test=false"))

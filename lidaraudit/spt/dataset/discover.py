@@ -136,8 +136,7 @@ def _planned(dataset: Dataset, run: _RunFiles, *, is_new: bool) -> Dataset:
     unmade = []
     for cloud in unmade_clouds(run.raw_files, dataset.clouds, older, tiling):
         tile = cloud.tile
-        is_loose = selection.may_be_any_split(tile)
-        is_ruled_out = names_clouds and tile.split == "train" and not is_loose and tile.path not in found.named
+        is_ruled_out = names_clouds and tile.split == "train" and tile.path not in found.named
         is_needed = tile.split in needed or run.cloud_list or not dataset.root
         if is_needed and not is_ruled_out and tile.id not in whole:
             unmade.append(cloud)
