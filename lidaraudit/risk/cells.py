@@ -93,7 +93,7 @@ class CellRefiner:
         whole["cloud"], whole["count"] = np.arange(len(whole)), [summary.nodes[self._level] for summary in summaries]
         whole["patch_size"], whole["crop_bound"] = self._patcher.first_sizes(self._engine.skeletons), 1
         if not self._thinning.shape.has_local_crop:
-            whole["first"], whole["count"] = whole["count"] // 2, 1
+            whole["first"], whole["count"] = np.floor_divide(whole["count"], 2), 1
         cells = _split(whole, np.full(len(whole), _FIRST_SIZE))
         cells["can_widen"] = cells["count"] == 1
         return CentreCells(cells)
