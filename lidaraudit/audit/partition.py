@@ -10,7 +10,7 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import worst_first
-from lidaraudit.audit.raw_tiles import clouds_folder, likeliest_generation, stored_example
+from lidaraudit.audit.raw_tiles import clouds_folder, stored_example
 from lidaraudit.audit.runs import scan_job
 from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.partition import partition_findings
@@ -39,7 +39,7 @@ class PartitionJob:
 
     def recipe(self) -> Recipe | str:
         example = stored_example(self.job.dataset.clouds)
-        return self.context.recipe(likeliest_generation(self.context, example, is_current=False))
+        return self.context.recipe(example.layout.generation if example else None, is_current=False)
 
     def runner(self, recipe: Recipe, *, clouds: bool = False, remedies: bool = False) -> PartitionRunner:
         memory = self.job.settings.memory

@@ -81,7 +81,7 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
         epochs_of(config, job.settings)
     except AuditError as error:
         return Unknown(str(error), "Correct that, then run this again")
-    recipe = context.recipe(likeliest_generation(context, example, is_current=bool(planned.stored_clouds)))
+    recipe = context.recipe(example.layout.generation if example else None, is_current=bool(planned.stored_clouds))
     if isinstance(recipe, str):
         return Unknown(recipe, _PREPROCESS)
     selects = any(selects_by_mask(step) for steps in config.chains.values() for step in steps)
@@ -92,17 +92,6 @@ def _recipe(job: Job, planned: Dataset, example: Cloud | None) -> Recipe | Unkno
         remedy = "Run `lidaraudit init`, which finds your map. Or put label-map in lidaraudit.toml. Then run this again"
         return Unknown("The chain samples by class, and there is no label map.", remedy)
     return recipe
-
-
-def likeliest_generation(context: CheckContext, example: Cloud | None, *, is_current: bool) -> int:
-    """The SPT that would make the clouds. It decides how batches fail, too. `is_current`: the run reads `example`."""
-    older, newer = (len(list(context.misfits(generation))) for generation in (2, 3))
-    if example and (is_current or older == newer):
-        return example.layout.generation
-    if older != newer:
-        return context.generation
-    # Every stock config of SPT 3 has parameters that SPT 2 lacks, and only SPT 3 loses links.
-    return 3 if context.lock and context.lock.behaviour.keeps_links is False else 2
 
 
 def _with_obstacle(dataset: Dataset, obstacle: Unknown) -> Dataset:

@@ -205,10 +205,10 @@ class CheckContext:
         """The SPT generation that the config fits best. Where there are clouds, prefer that of their layout."""
         return min((3, 2), key=lambda generation: len(list(self.misfits(generation))))
 
-    def recipe(self, generation: int | None = None) -> "Recipe | str":
+    def recipe(self, made_by: int | None = None, *, is_current: bool = True) -> "Recipe | str":
         """How SPT would preprocess the raw tiles, or a sentence on why that is not known. It needs a config.
 
-        Give the `generation` of the dataset's clouds, where it has some.
+        `made_by` is the generation of the dataset's clouds, where it has some. `is_current`: this run reads those.
         """
         from lidaraudit.spt.preprocess.from_config import recipe_for
 
@@ -217,7 +217,7 @@ class CheckContext:
         ids = [labels[code] for code in range(min(max(255, *labels.ids, 0), _HIGHEST_CODE) + 1)] if labels else []
         return recipe_for(
             replace(self.config, label_map=None),
-            generation or self._preprocessing_generation,
+            self._likeliest_generation(made_by, is_current=is_current),
             self.settings.harmless,
             squared_distances=not lock or lock.behaviour.squared_graph_distances is not False,
             label_ids=[VOID if label is None else label for label in ids],
@@ -226,10 +226,15 @@ class CheckContext:
             dropped_codes=[code for code, label in enumerate(ids) if label == DROPPED],
         )
 
-    @cached_property
-    def _preprocessing_generation(self) -> int:
-        """SPT 2 in a tie. Its configs fit SPT 3 too, whose defaults differ, while SPT 3's set what SPT 2 lacks."""
-        return min((2, 3), key=lambda generation: len(list(self.misfits(generation))))
+    def _likeliest_generation(self, made_by: int | None, *, is_current: bool) -> int:
+        """The SPT that would make the clouds. It decides how batches fail, too."""
+        older, newer = (len(list(self.misfits(generation))) for generation in (2, 3))
+        if made_by and (is_current or older == newer):
+            return made_by
+        if older != newer:
+            return self.generation
+        # Every stock config of SPT 3 has parameters that SPT 2 lacks, and only SPT 3 loses links.
+        return 3 if self.lock and self.lock.behaviour.keeps_links is False else 2
 
     def misfits(self, generation: int) -> Iterator[tuple[str, Step, str]]:
         """Each step that SPT could not build, with the config's key for its chain and the reason."""
