@@ -54,10 +54,12 @@ def run_with_partitions(job: Job, work: Callable[[Job], Audit]) -> Audit:
             findings = partition_findings(results, recipe, job.needed_config())
             return Audit(job.command, tuple(findings), settings_file=job.settings_file, interrupted=True)
         # Only the user's reader knows whether it gives instances, and a panoptic run cannot do without them.
-        panoptic = "obj" in (job.needed_config().segment_load_keys or ())
-        instances = "obj" in example.stored[example.bottom] if example else panoptic
+        known = set(job.lock.lock.reader.keys if job.lock else ())
+        if example and not known:
+            known = {"pos", "obj"} & set(example.stored[example.bottom])
+        instances = "obj" in (known or job.needed_config().segment_load_keys or ())
         job = _with_results(job, planned, recipe, sorted(results, key=lambda each: each.path), instances=instances)
-        return work(job if planned.stored_clouds else _with_key_faults(job, recipe))
+        return work(job if planned.stored_clouds else _with_key_faults(job, recipe, known))
 
 
 def stored_example(clouds: Sequence[DataFile]) -> Cloud | None:
@@ -157,13 +159,13 @@ def _with_results(
     return replace(job, dataset=dataset, raw_findings=tuple(each for each in findings if each.path not in lost))
 
 
-def _with_key_faults(job: Job, recipe: Recipe) -> Job:
+def _with_key_faults(job: Job, recipe: Recipe, given: set[str]) -> Job:
     """With no stored cloud, the scan cannot tell whether the chains and the model would find their keys."""
     if CHECK in job.settings.ignore:
         return job
     config, dataset = job.needed_config(), job.dataset
     splits = [split for split, clouds in clouds_by_chain(dataset, config).items() if clouds]
-    found = list(planned_key_faults(CheckContext(config, job.settings), recipe, splits))
+    found = list(planned_key_faults(CheckContext(config, job.settings), recipe, splits, given))
     dataset = replace(dataset, unknowns=(*dataset.unknowns, *(each for each in found if isinstance(each, Unknown))))
     findings = (each for each in found if isinstance(each, Finding))
     return replace(job, dataset=dataset, raw_findings=(*job.raw_findings, *findings))

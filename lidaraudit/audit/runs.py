@@ -28,8 +28,9 @@ from lidaraudit.results.repair import FixResult, RetileResult
 from lidaraudit.results.risk import RiskResult
 from lidaraudit.settings.options import USUAL_RADIUS, Settings, flag_words, options_of
 from lidaraudit.spt.dataset.discover import discover_tiles
-from lidaraudit.spt.dataset.files import clouds_by_chain, parse_cloud_id, tiles_to_preprocess
+from lidaraudit.spt.dataset.files import clouds_by_chain, parse_cloud_id
 from lidaraudit.spt.dataset.layout import absolute
+from lidaraudit.spt.dataset.unmade import tiles_to_preprocess
 from lidaraudit.spt.process import SptCheckout
 from lidaraudit.storage import new_folder
 from lidaraudit.wording import counted
@@ -179,7 +180,9 @@ def _run_checked(job: Job, work: Callable[[RunInputs], Audit], *, user_code: boo
         policy, used = Policy(job), {cloud.path for clouds in (run.clouds.values() if run else ()) for cloud in clouds}
         clouds = tuple(cloud for cloud in job.dataset.clouds if cloud.path in used)
         through_reader, partitioned = job.live and job.dataset.lock, job.dataset.partitioned
-        tiles = [tile for tile in tiles_to_preprocess(job.dataset) if through_reader or tile.path in partitioned]
+        tiles = [
+            tile for tile in tiles_to_preprocess(job.dataset, job.config) if through_reader or tile.path in partitioned
+        ]
         dataset = replace(job.dataset, tiles=tuple(tiles), clouds=clouds, findings=())
         scanned = scan_job(replace(job, dataset=dataset, settings=evolve(job.settings, select=essential_checks())), run)
         if scanned.interrupted:
@@ -224,7 +227,7 @@ def scan_job(job: Job, run: RunInputs | None = None) -> Audit:
 def _with_unmapped_labels(job: Job, audit: Audit) -> Audit:
     """Labels that no map covers leave a gate incomplete, where SPT has yet to read them."""
     unmapped = set(audit.scan.unmapped if audit.scan and "unmapped-label" in audit.checks else ())
-    if not (tiles := [tile.path for tile in tiles_to_preprocess(job.dataset) if tile.path in unmapped]):
+    if not (tiles := [tile.path for tile in tiles_to_preprocess(job.dataset, job.config) if tile.path in unmapped]):
         return audit
     reason = (
         f"No label map covers {counted(len(tiles), 'raw tile')}, such as {tiles[0]}, so your reader may raise on them."

@@ -18,7 +18,8 @@ from lidaraudit.settings.options import USUAL_RADIUS, Settings
 from lidaraudit.settings.thresholds import Thresholds
 from lidaraudit.settings.values import Severity
 from lidaraudit.spt.config.training import SPLITS, Step, Tiling, TrainingConfig
-from lidaraudit.spt.dataset.files import Dataset, tiles_to_preprocess
+from lidaraudit.spt.dataset.files import Dataset
+from lidaraudit.spt.dataset.unmade import unmade_parts
 from lidaraudit.spt.keys import LoadedKeys
 from lidaraudit.spt.process import LiveDataset
 from lidaraudit.spt.transforms import UnknownTransformError, bind, bind_loosely
@@ -73,9 +74,9 @@ class ScannedDataset:
     def clouds(self) -> list[ScannedCloud]:
         return [file for file in self.files if isinstance(file.facts, CloudFacts)]
 
-    def tiles_by_severity(self) -> Iterator[tuple[ScannedTile, Severity]]:
+    def tiles_by_severity(self, config: TrainingConfig | None) -> Iterator[tuple[ScannedTile, Severity]]:
         """SPT does not read a tile whose clouds exist, so what would stop its reader is then a warning."""
-        unread = {tile.path for tile in tiles_to_preprocess(self.dataset)}
+        unread = unmade_parts(self.dataset, config)
         return ((tile, "error" if tile.path in unread else "warning") for tile in self.tiles if not tile.linked)
 
 

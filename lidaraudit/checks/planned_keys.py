@@ -1,7 +1,7 @@
 """Makes the `missing-key` check before any cloud exists, on the keys that the config's `pre_transform` would store."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from lidaraudit.checks.clouds import config_fault, described_keys
 from lidaraudit.checks.context import CheckContext
@@ -15,13 +15,18 @@ from lidaraudit.wording import levels_named
 CHECK = "missing-key"
 
 # Whether a tile has colour and intensity is for `missing-dimension` to say.
-_VOXEL_KEYS = ("pos", "pos_offset", "y", "obj", "super_index", "sub", "rgb", "intensity")
-_SUPERPOINT_KEYS = ("pos", "y", "obj", "super_index", "sub", "edge_index", "edge_attr", "node_size")
+_VOXEL_KEYS = ("pos", "pos_offset", "y", "super_index", "sub", "rgb", "intensity")
+_SUPERPOINT_KEYS = ("pos", "y", "super_index", "sub", "edge_index", "edge_attr", "node_size")
 _MADE_BY = {"GroundElevation": "elevation", "RoomPosition": "pos_room"}
 
 
-def planned_key_faults(context: CheckContext, recipe: Recipe, splits: Iterable[str]) -> Iterator[Finding | Unknown]:
-    """An error for each fault of the config alone, and an unknown for keys that only the user's code could give."""
+def planned_key_faults(
+    context: CheckContext, recipe: Recipe, splits: Iterable[str], given: Collection[str]
+) -> Iterator[Finding | Unknown]:
+    """An error for each fault of the config alone, and an unknown for keys that only the user's code could give.
+
+    `given` are the keys that the user's reader is known to give.
+    """
     config, top = context.config, len(recipe.cuts)
     assert config
     if recipe.generation == 3 and config.model_nano not in (None, config.nano):
@@ -30,7 +35,7 @@ def planned_key_faults(context: CheckContext, recipe: Recipe, splits: Iterable[s
     if absent := range(top + 1, (config.model_levels or 0) + 1):
         message = f"The partition makes no {levels_named(absent)}, but the model reads up to level {absent[-1]}."
         yield Finding(CHECK, "error", config.source, message, levels_named(absent), "Give the partition more levels.")
-    keys, stored = LoadedKeys(config, recipe.generation), _stored_keys(context, recipe)
+    keys, stored = LoadedKeys(config, recipe.generation), _stored_keys(context, recipe, given)
     by_cause: dict[str, list[MissingKey]] = defaultdict(list)
     for need in (need for split in splits for need in keys.unmet(split, stored, context.settings.harmless)):
         by_cause["" if need.may_be_added_by else need.removed_by].append(need)
@@ -42,9 +47,9 @@ def planned_key_faults(context: CheckContext, recipe: Recipe, splits: Iterable[s
         yield Finding(CHECK, "error", config.source, fault.message, fault.place, fault.advice)
 
 
-def _stored_keys(context: CheckContext, recipe: Recipe) -> dict[int, set[str]]:
+def _stored_keys(context: CheckContext, recipe: Recipe, given: Collection[str]) -> dict[int, set[str]]:
     assert context.config
-    voxels, superpoints = set(_VOXEL_KEYS), set(_SUPERPOINT_KEYS)
+    voxels, superpoints = {*_VOXEL_KEYS, *given}, {*_SUPERPOINT_KEYS, *({"obj"} & set(given))}
     release = SPT_3 if recipe.generation == 3 else SPT_2_1
     for step in (bind_loosely(each, recipe.generation) for each in context.config.pre_transform):
         if step.name in _MADE_BY:

@@ -17,7 +17,7 @@ def non_ascii_header(scanned: ScannedDataset, context: CheckContext) -> Iterator
     SPT's stock readers use plyfile, which raises `UnicodeDecodeError` on it. It is a warning for a tile that already
     has a cloud, since your reader then copes with it.
     """
-    for tile, severity in scanned.tiles_by_severity():
+    for tile, severity in scanned.tiles_by_severity(context.config):
         if tile.facts.decoder_fault and is_ply(tile.path):
             yield Problem(tile.facts.decoder_fault, "header", severity=severity, path=tile.path)
 
@@ -30,7 +30,7 @@ def non_finite_field(scanned: ScannedDataset, context: CheckContext) -> Iterator
     and such a feature makes the loss NaN. It is a warning for a feature that the config is not known to read, and for a
     tile that already has a cloud, which `non-finite` judges.
     """
-    for tile, severity in scanned.tiles_by_severity():
+    for tile, severity in scanned.tiles_by_severity(context.config):
         for dimension, count in tile.facts.non_finite.items():
             used = dimension == "labels" or dimension in context.stored_features
             message = f"The {_VALUE_NAMES[dimension]} of {counted(count, 'point')} is NaN or infinite."

@@ -32,20 +32,25 @@ class RankedSubtile:
     """Below 1 it is small, sparse or odd. The lower, the likelier it is to fail."""
 
 
-def rank_subtiles(tile: ScannedTile, recipe: Recipe, count: int) -> Iterator[RankedSubtile]:
-    """Each of the tile's `count` sub-tiles, but for those in which other checks have found too few points."""
+def rank_subtiles(tile: ScannedTile, recipe: Recipe, count: int, kept: int) -> Iterator[RankedSubtile]:
+    """Each of the tile's `count` sub-tiles, but for those in which other checks have found too few points.
+
+    `kept` is how many of the tile's points the user's reader keeps.
+    """
     facts = tile.facts
-    if facts.points < FEWEST_POINTS or (facts.crs.horizontal and facts.crs.horizontal.metres is None):
+    if kept < FEWEST_POINTS or (facts.crs.horizontal and facts.crs.horizontal.metres is None):
         return
     for number, part in enumerate(facts.parts or [SubTile("", max(facts.points // count, FEWEST_POINTS))] * count):
         if part.points >= FEWEST_POINTS:
-            yield RankedSubtile(tile, number, part, _margin(part, facts, recipe))
+            # The points that the reader leaves out, such as water, may all lie in this sub-tile.
+            share = max(1 - (facts.points - kept) / part.points, 0)
+            yield RankedSubtile(tile, number, part, _margin(part, facts, recipe, share))
 
 
-def _margin(part: SubTile, tile: TileFacts, recipe: Recipe) -> float:
+def _margin(part: SubTile, tile: TileFacts, recipe: Recipe, kept_share: float) -> float:
     if not (structure := part.structure):
         return 0.0
-    voxels = min(structure.voxels, part.points * (1 - (tile.duplicates or 0) / tile.points))
+    voxels = kept_share * min(structure.voxels, part.points * (1 - (tile.duplicates or 0) / tile.points))
     density = part.local_density * voxels / part.points * _square_metres_per_unit(tile, recipe)
     if not density:
         return 0.0

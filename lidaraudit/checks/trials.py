@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 
-from lidaraudit.checks.context import CheckContext, ScannedDataset, ScannedTile
+from lidaraudit.checks.context import CheckContext, ScannedDataset
 from lidaraudit.checks.dataset import generation_of
 from lidaraudit.checks.facts import WINDOW_VOXELS
 from lidaraudit.checks.partition import partition_findings
@@ -17,7 +17,8 @@ from lidaraudit.progress import Progress
 from lidaraudit.results.findings import Unknown
 from lidaraudit.results.partition import SubtilePartition, TilePartition
 from lidaraudit.results.scan import PartitionCounts, PreprocessingTrials
-from lidaraudit.spt.dataset.files import subtile_ids, tiles_to_preprocess
+from lidaraudit.spt.dataset.files import subtile_ids
+from lidaraudit.spt.dataset.unmade import unmade_parts
 from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.spt.preprocess.task import TileTask
 from lidaraudit.wording import counted
@@ -33,8 +34,9 @@ _OR_ACCEPT = "then run this again. Or accept that preprocessing may fail"
 def try_preprocessing(
     scanned: ScannedDataset, context: CheckContext, executor: Executor, progress: Progress
 ) -> PreprocessingTrials:
-    """Only tiles that lack a cloud, and that the run has not partitioned, are tried. Ctrl-C gives what was found."""
-    pending = {tile.path for tile in tiles_to_preprocess(scanned.dataset)} - scanned.dataset.partitioned
+    """Tries only sub-tiles that lack a cloud and that the run has not partitioned. Ctrl-C gives what was found."""
+    unmade = unmade_parts(scanned.dataset, context.config)
+    pending = unmade.keys() - scanned.dataset.partitioned
     if not (tiles := [tile for tile in scanned.tiles if tile.path in pending and not tile.linked]):
         return PreprocessingTrials()
     assert context.config
@@ -45,7 +47,16 @@ def try_preprocessing(
         reason = f"{recipe} So SPT's preprocessing was not tried on {counted(len(tiles), 'raw tile')}."
         return PreprocessingTrials(unknowns=(Unknown(reason, f"Let SPT preprocess the tiles, {_OR_ACCEPT}", _ACCEPT),))
     with nullcontext() if context.settings.cache else tempfile.TemporaryDirectory(prefix="lidaraudit-") as folder:
-        trials, interrupted = _Trials(tiles, recipe, executor, Path(folder) if folder else None, progress), False
+        count = len(subtile_ids("", recipe.tiling))
+        ranked = (
+            each for tile in tiles for each in rank_subtiles(tile, recipe, count, context.kept_points(tile.facts))
+        )
+        subtiles = [each for each in ranked if each.number in unmade[each.tile.path]]
+        total = sum(len(unmade[tile.path]) for tile in tiles)
+        trials, interrupted = (
+            _Trials(subtiles, total, recipe, executor, Path(folder) if folder else None, progress),
+            False,
+        )
         try:
             trials.run(context.thresholds.partition_margin)
         except KeyboardInterrupt:
@@ -60,15 +71,19 @@ class _Trials:
     """Chooses the sub-tiles and windows, and keeps the results as they come."""
 
     def __init__(
-        self, tiles: Sequence[ScannedTile], recipe: Recipe, executor: Executor, folder: Path | None, progress: Progress
+        self,
+        subtiles: Sequence[RankedSubtile],
+        total: int,
+        recipe: Recipe,
+        executor: Executor,
+        folder: Path | None,
+        progress: Progress,
     ) -> None:
         from lidaraudit.spt.preprocess.runner import PartitionRunner  # a scan with no config need not load it
 
         runner = partial(PartitionRunner, recipe, executor, folder=folder)
         self._with_remedies, self._plain, self._progress = runner(remedies=True), runner(), progress
-        count = len(subtile_ids("", recipe.tiling))
-        ranked = (subtile for tile in tiles for subtile in rank_subtiles(tile, recipe, count))
-        self._ranked, self._total = sorted(ranked, key=lambda each: each.margin), count * len(tiles)
+        self._ranked, self._total = sorted(subtiles, key=lambda each: each.margin), total
         self._ordinary: list[RankedSubtile] = []
         self._done: dict[tuple[Path, int], SubtilePartition] = {}
         self._windows: list[SubtilePartition] = []

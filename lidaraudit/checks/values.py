@@ -64,13 +64,18 @@ def mostly_void(tile: ScannedTile, context: CheckContext) -> Iterator[Problem]:
     needs=["config"],
 )
 def missing_dimension(scanned: ScannedDataset, context: CheckContext) -> Iterator[Problem]:
-    """A tile lacks colour or intensity that the config's features are read from.
+    """A tile, or the dataset's reader, lacks colour or intensity that the config's features are read from.
 
     Training stops with `mat1 and mat2 shapes cannot be multiplied`. `rgb`, `hsv` and `lab` need colour, and the other
     point features, apart from `intensity`, are computed. A dimension that has one value throughout is a warning. So
     is one that a PLY tile lacks when its cloud exists, since your reader may know it by another name.
     """
-    for tile, unless_made in scanned.tiles_by_severity():
+    tiles, given = list(scanned.tiles_by_severity(context.config)), context.lock.reader.keys if context.lock else ()
+    if given and not context.reader and any(severity == "error" for _, severity in tiles):
+        for dimension in context.stored_features.keys() - given:
+            message = f"Your reader gives no {_DIMENSION_NAMES[dimension]}, but {context.stored_features[dimension]}."
+            yield Problem(message, dimension, "Read it in the dataset class, or take the feature out of the config.")
+    for tile, unless_made in tiles:
         facts, severity = tile.facts, unless_made if is_ply(tile.path) else None
         for dimension, reason in context.stored_features.items() if facts.points >= FEWEST_POINTS else ():
             name, problem = _DIMENSION_NAMES[dimension], partial(Problem, place=dimension, path=tile.path)

@@ -54,6 +54,8 @@ class ReaderTrial:
     label_type: str | None = None
     position_scale: tuple[float, float, float] | None = None
     """What it multiplies X, Y and Z by, as when it converts feet."""
+    keys: tuple[str, ...] = ()
+    """All that it gives, such as "rgb" or "obj". Empty when it could not be tried."""
 
 
 @dataclass(frozen=True)

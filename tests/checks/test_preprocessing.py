@@ -225,3 +225,20 @@ def test_only_the_real_tiles_that_spt_fails_on_are_errors(generation, crumb):
     assert errors == {"single_point": "empty-tile", **crumb}
     # In SPT 2 the crumb has one candidate for an edge with one thread, and none with two.
     assert any("only just" in note and "ign_crumb" in note for note in audit.not_checked) == (generation == 2)
+
+
+def test_only_the_sub_tiles_that_lack_a_cloud_are_tried(tried):
+    """SPT leaves this state when it dies on a sub-tile."""
+    tile("data/raw/train/thin.las", THIN)
+    cloud("data/processed/train/own/thin__TILE_1-1_OF_2-1.h5")
+    audit = scan(config=dales(xy_tiling=[2, 1], custom_hash="own"), select="sparse-tile")
+    assert (fired(audit), [part for _, part in tried]) == ({"thin": "sparse-tile"}, [1])
+
+
+@pytest.mark.parametrize(("folder", "split"), [("own", "test"), ("older", "train")])
+def test_a_cloud_of_another_split_or_of_other_settings_does_not_excuse_a_tile(folder, split):
+    tile("data/raw/train/a.las", THIN if split == "train" else HEALTHY)
+    tile(f"data/raw/{split}/a.las", THIN)
+    cloud(f"data/processed/train/{folder}/a.h5")
+    audit = scan(config=dales(custom_hash="own"), select="sparse-tile")
+    assert [each.path for each in audit.findings] == [Path(f"data/raw/{split}/a.las")]

@@ -111,7 +111,12 @@ def test_the_label_map_tells_dropped_codes_and_the_scale_is_found(init):
     raw("town_a", 0, point_format=1)  # its five bits cannot hold every code
     init()
     assert lock()["label_map"] == {"2": 0, "3": 1, "4": 1, "5": 1, "6": 2, "18": "dropped", "*": "void"}
-    assert lock()["reader"] == {"codes_tried": 256, "label_type": "int64", "position_scale": [0.3048] * 3}
+    assert lock()["reader"] == {
+        "codes_tried": 256,
+        "label_type": "int64",
+        "position_scale": [0.3048] * 3,
+        "keys": ["intensity", "pos", "pos_offset", "y"],
+    }
 
 
 def test_a_ply_dataset_gets_its_label_map(init, run):

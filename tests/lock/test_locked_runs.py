@@ -262,3 +262,12 @@ def test_the_overrides_follow_the_checkout_to_another_place(run, monkeypatch):
     for config in ("configs", "../copy"):
         assert run("replay", "--config", config).json["replay"]["batches"] == 15
     assert "in the order shuffle" in run("replay", "--batching", "sequential").json["incomplete"][0]
+
+
+def test_a_feature_that_the_tiles_have_and_the_reader_leaves_out_is_missing(init, run):
+    edit(DATASET, "        data.intensity = torch.linspace(0, 1, len(xyz))\n", "")
+    cloud("town_b").unlink()
+    init()
+    assert "Your reader gives no intensity" in message(
+        run("scan", "--select", "missing-dimension"), "missing-dimension"
+    )

@@ -91,6 +91,7 @@ def discover(
         findings=tuple(each for each in dict.fromkeys(found.findings) if not _in_other_hash(each.path, choice.name)),
         not_checked=tuple(dict.fromkeys(filter(None, (*found.notes, choice.note)))),
         named=frozenset(found.named),
+        has_old_clouds=choice.is_new,
         unknowns=(choice.unknown,) if choice.unknown else (),
     )
     if choice.name and (strays := sum(1 for _, place in found.clouds if place and not place.hash)):

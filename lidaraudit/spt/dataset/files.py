@@ -71,8 +71,10 @@ class Dataset:
     """The lock that lists these files, where one does."""
     absent: tuple[Path, ...] = ()
     """The raw files that the lock lists and that SPT needs, but that do not exist."""
-    pending: frozenset[Path] = frozenset()
-    """The raw tiles that the lock lists, and that lack a cloud."""
+    pending: frozenset[str] = frozenset()
+    """The ids of the clouds that the lock lists, and that do not exist."""
+    has_old_clouds: bool = False
+    """The clouds were made with other settings, so SPT will preprocess every tile again."""
     planned: "Dataset | None" = None
     """The same run with a `RawCloud` for each cloud that its raw tiles would give. None when it lacks none."""
     earlier: tuple[DataFile, ...] = ()
@@ -179,14 +181,6 @@ def for_inference(dataset: Dataset) -> Dataset:
         clouds=tested(dataset.clouds),
         planned=planned if planned and planned.raw_clouds else None,
     )
-
-
-def tiles_to_preprocess(dataset: Dataset) -> list[DataFile]:
-    """The raw tiles that SPT will read. It skips those whose clouds exist."""
-    if dataset.lock:
-        return [tile for tile in dataset.tiles if tile.path in dataset.pending]
-    made = {parse_cloud_id(cloud.id)[0] for cloud in dataset.stored_clouds} | dataset.unused
-    return [tile for tile in dataset.tiles if tile.id not in made or tile.path in dataset.partitioned]
 
 
 def is_confirmed(dataset: Dataset, config: TrainingConfig) -> bool:

@@ -1,13 +1,41 @@
-"""Works out which clouds SPT has yet to make from the raw tiles, where no lock lists them."""
+"""Works out which clouds SPT has yet to make from the raw tiles."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from lidaraudit.spt.config.training import Tiling
-from lidaraudit.spt.dataset.files import DataFile, RawCloud, parse_cloud_id, raw_clouds
+from lidaraudit.spt.config.training import Tiling, TrainingConfig
+from lidaraudit.spt.dataset.files import DataFile, Dataset, RawCloud, parse_cloud_id, raw_clouds, subtile_ids
 from lidaraudit.spt.dataset.layout import TILE_SUFFIXES
-from lidaraudit.spt.dataset.selection import without_clouds
+from lidaraudit.spt.dataset.selection import tiling_in_use, without_clouds
+
+
+def unmade_parts(dataset: Dataset, config: TrainingConfig | None) -> dict[Path, set[int]]:
+    """The raw tiles that SPT will read, each with the numbers of its sub-tiles that lack a cloud."""
+    stored = () if dataset.has_old_clouds else dataset.stored_clouds
+    tiling = tiling_in_use(stored, config)
+    parts: dict[Path, set[int]] = defaultdict(set)
+    if dataset.lock:
+        for tile in dataset.tiles:
+            parts[tile.path] |= {at for at, name in enumerate(subtile_ids(tile.id, tiling)) if name in dataset.pending}
+        return {path: numbers for path, numbers in parts.items() if numbers}
+    # A loose cloud counts whatever the tiling.
+    whole = {(cloud.split, cloud.id) for cloud in stored}
+    tiles = [tile for tile in dataset.tiles if tile.id not in dataset.unused]
+    if not stored:
+        every = set(range(len(subtile_ids("", tiling))))
+        return dict.fromkeys((tile.path for tile in tiles), every)
+    for cloud in (*unmade_clouds(tiles, stored, stored, tiling), *dataset.raw_clouds):
+        if (cloud.split, cloud.tile.id) not in whole:
+            parts[cloud.tile.path].add(cloud.part)
+    return dict(parts)
+
+
+def tiles_to_preprocess(dataset: Dataset, config: TrainingConfig | None) -> list[DataFile]:
+    """The raw tiles that SPT will read. It skips those whose clouds all exist."""
+    unmade = unmade_parts(dataset, config)
+    return [tile for tile in dataset.tiles if tile.path in unmade]
 
 
 def unmade_clouds(

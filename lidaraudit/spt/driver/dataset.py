@@ -104,6 +104,7 @@ class DatasetService:
                 counts = [] if labels is None else zip(*(each.tolist() for each in labels.unique(return_counts=True)))
                 kind = None if labels is None else _type_of(labels)
                 results.append({"points": len(data.pos), "extent": extent, "labels": list(counts), "type": kind})
+                results[-1]["keys"] = sorted(key for key, value in _fields(data).items() if value is not None)
             except Exception as error:
                 results.append(describe_error(error))
         return {"results": results}
@@ -117,7 +118,7 @@ class DatasetService:
         if not torch.is_tensor(getattr(data, "pos", None)) or data.pos.shape[1:] != (3,):
             raise RefusalError("it gave no pos, or one that is not a tensor of shape (points, 3)")
         arrays = {}
-        for key, value in (data.to_dict() if hasattr(data, "to_dict") else vars(data)).items():
+        for key, value in _fields(data).items():
             if key != "pos_offset" and torch.is_tensor(value) and value.dim():
                 bad = ~value.isfinite() if value.is_floating_point() else torch.zeros(0, dtype=torch.bool)
                 rows = bad.flatten(1).any(1) if bad.dim() > 1 else bad
@@ -156,6 +157,10 @@ def _remembering(dataset: Any) -> Iterator[None]:
 def _entry(dataset: Any, cloud: str) -> dict[str, Any]:
     raw = dataset.processed_to_raw_path(cloud) if hasattr(dataset, "processed_to_raw_path") else None
     return {"raw": raw and _whole(raw), "cloud": _whole(cloud)}
+
+
+def _fields(data: Any) -> dict[str, Any]:
+    return data.to_dict() if hasattr(data, "to_dict") else vars(data)
 
 
 def _optional(dataset: Any, name: str, convert: Any) -> Any:

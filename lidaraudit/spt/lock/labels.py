@@ -56,10 +56,10 @@ class ReaderTrials:
 
     def _answers(self, sample: TileSample, known: np.ndarray, alone: _Result, real: _Result) -> ReaderAnswers:
         """`alone` is what the reader made of the `known` half, and `real` of the sample as it is."""
-        scale = _scale(sample.positions[: len(known)], alone)
+        scale, keys = _scale(sample.positions[: len(known)], alone), tuple(alone["keys"])
         if alone["type"] is None:  # For inference it may read no labels. For training they must be in another file.
             unread: dict[str, CodeOutcome] = {OTHER_CODES: "void"}
-            return ReaderAnswers(unread if self.split == "test" else None, ReaderTrial(USUAL_CODES, None, scale))
+            return ReaderAnswers(unread if self.split == "test" else None, ReaderTrial(USUAL_CODES, None, scale, keys))
         codes = list(dict.fromkeys([*sample.codes, *sample.classes.tolist()]))
         results = self._read(sample, [np.concatenate([known, np.full(len(known), code)]) for code in codes])
         outcomes = {
@@ -73,7 +73,7 @@ class ReaderTrials:
         follows_codes = None not in labels and len(labels) > 1 and seen <= expected
         return ReaderAnswers(
             _shortest(outcomes, sample.codes.stop) if follows_codes else None,
-            ReaderTrial(sample.codes.stop, alone["type"], scale),
+            ReaderTrial(sample.codes.stop, alone["type"], scale, keys),
         )
 
     def _outcome(self, added: Counter[float], result: _Result) -> CodeOutcome | None:
