@@ -101,7 +101,7 @@ def discover(
     raw_files = _raw_files(root, found) if whole_run and config else []
     run = _RunFiles(found, raw_files, config, cloud_list and Path(cloud_list), in_tree)
     if plans and (usable or choice.is_new):
-        dataset = dataset.planning(_planned(dataset, run, is_new=choice.is_new))
+        dataset = dataset.planning(_planned(dataset, run, is_new=not usable))
     chosen = _chosen(dataset, run if usable else replace(run, cloud_list=None))
     return _with_unknowns(chosen, dataset.clouds, run) if whole_run and dataset.clouds else chosen
 

@@ -34,7 +34,7 @@ class HashChoice:
     unknown: Unknown | None = None
     note: str = ""
     is_new: bool = False
-    """SPT would make a new folder, and none of those on disk is used."""
+    """SPT would make a new folder, so any folder that is read has other settings."""
 
 
 def choose_hash(folders: Folders, config: TrainingConfig | None, wanted: str | None, *, in_path: bool) -> HashChoice:
@@ -50,7 +50,7 @@ def choose_hash(folders: Folders, config: TrainingConfig | None, wanted: str | N
         return HashChoice(equivalent[0], note=note)
     if not candidates:
         only = next(iter(folders)) if in_path and len(folders) == 1 else None
-        return HashChoice(only, _not_preprocessed(expected, folders), is_new=only is None)
+        return HashChoice(only, _not_preprocessed(expected, folders), is_new=True)
     if len(candidates) > 1:
         reason = f"The config does not tell which hash folder SPT uses. Newest first: {_listing(folders, candidates)}."
         return HashChoice(None, Unknown(reason, f"{_SPT_LOGS_IT}. Give that in place of NAME", ("--hash", "NAME")))
