@@ -92,7 +92,7 @@ def test_results_are_cached_and_a_tile_with_a_cloud_is_left_alone(tried):
     tile("data/raw/train/thin.las", THIN)
     tile("data/raw/train/made.las", THIN + np.array([1000, 0, 0]))
     cloud("data/processed/train/h/made.h5")
-    options = {"config": dales(), "select": ["sparse-tile"]}
+    options = {"config": dales(custom_hash="h"), "select": ["sparse-tile"]}
     assert [fired(scan(**options)) for _ in range(2)] == [{"thin": "sparse-tile"}] * 2 and tried == [("thin", 0)]
     assert fired(scan(**options, cache=False)) == {"thin": "sparse-tile"} and len(tried) == 2
 
