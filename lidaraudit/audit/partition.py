@@ -10,7 +10,7 @@ from attrs import evolve
 
 from lidaraudit.audit.job import Job
 from lidaraudit.audit.policy import worst_first
-from lidaraudit.audit.raw_tiles import clouds_folder, stored_example
+from lidaraudit.audit.raw_tiles import clouds_folder, run_with_estimate, stored_example
 from lidaraudit.audit.runs import scan_job
 from lidaraudit.checks.context import CheckContext
 from lidaraudit.checks.partition import partition_findings
@@ -23,7 +23,7 @@ from lidaraudit.spt.preprocess.recipe import Recipe
 from lidaraudit.spt.preprocess.runner import PartitionRunner
 from lidaraudit.spt.preprocess.stored import measure_stored, superpoint_view
 from lidaraudit.spt.preprocess.task import TileTask
-from lidaraudit.wording import counted, duration, joined
+from lidaraudit.wording import counted, joined
 
 _NAMES_SHOWN = 3
 
@@ -138,9 +138,7 @@ def _measured(job: Job, clouds: Sequence[DataFile]) -> Iterator[TilePartition]:
 
 def _partitioned(work: PartitionJob, recipe: Recipe) -> Iterator[TilePartition]:
     runner = work.runner(recipe, clouds=True, remedies=True)  # The picture needs a cloud, and a replay reuses them all.
-    left = [task for task in work.tasks if not runner.cached(task)]
-    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes {duration(runner.estimate_seconds(left))}"
-    with closing(runner.run(work.tasks, lambda _, done, total: work.job.progress(stage, done, total))) as results:
+    with run_with_estimate(runner, work.tasks, work.job.progress) as results:
         yield from results
 
 

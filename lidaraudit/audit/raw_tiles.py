@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from lidaraudit.checks.partition import partition_findings
 from lidaraudit.checks.planned_keys import CHECK, planned_key_faults
 from lidaraudit.errors import AuditError, UnreadableError
 from lidaraudit.formats.source import PartitionedCloud
+from lidaraudit.progress import Progress
 from lidaraudit.results.audit import Audit
 from lidaraudit.results.findings import Finding, Unknown
 from lidaraudit.results.partition import TilePartition
@@ -27,6 +28,8 @@ from lidaraudit.wording import counted, duration, joined
 if TYPE_CHECKING:
     from lidaraudit.formats.cloud import Cloud
     from lidaraudit.spt.preprocess.recipe import Recipe
+    from lidaraudit.spt.preprocess.runner import PartitionRunner
+    from lidaraudit.spt.preprocess.task import TileTask
 
 _NAMES_SHOWN = 3
 _CLOUDS_TRIED = 16  # to find a stored cloud that can be read
@@ -120,6 +123,16 @@ def clouds_folder(job: Job, stack: ExitStack) -> Path:
         raise AuditError(f"Cannot make a folder for the partitions: {error.strerror}. Set TMPDIR elsewhere.") from error
 
 
+def run_with_estimate(
+    runner: PartitionRunner, tasks: Sequence[TileTask], progress: Progress, start_seconds: float = 0.0
+) -> closing[Generator[TilePartition, None, None]]:
+    """The results as they come. The progress says how long the tiles that are not cached will take."""
+    left = [task for task in tasks if not runner.cached(task)]
+    seconds = start_seconds + runner.estimate_seconds(left)
+    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes {duration(seconds)}"
+    return closing(runner.run(tasks, lambda _, done, total: progress(stage, done, total)))
+
+
 def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, stack: ExitStack) -> Iterator[TilePartition]:
     from lidaraudit.spt.preprocess.runner import PartitionRunner
     from lidaraudit.spt.preprocess.task import TileTask
@@ -129,10 +142,7 @@ def _partition(job: Job, clouds: Sequence[RawCloud], recipe: Recipe, stack: Exit
         parts[cloud.tile.path, cloud.tile.id].add(cloud.part)
     tasks = [TileTask(path, name, tuple(sorted(own))) for (path, name), own in parts.items()]
     runner = PartitionRunner(recipe, job.executor, clouds=True, remedies=True, folder=clouds_folder(job, stack))
-    left = [task for task in tasks if not runner.cached(task)]
-    seconds = _START_SECONDS + runner.estimate_seconds(left)
-    stage = f"Partitioning {counted(len(left), 'raw tile')}, which takes {duration(seconds)}"
-    return stack.enter_context(closing(runner.run(tasks, lambda _, done, total: job.progress(stage, done, total))))
+    return stack.enter_context(run_with_estimate(runner, tasks, job.progress, _START_SECONDS))
 
 
 def _with_results(
