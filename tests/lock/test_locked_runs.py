@@ -271,3 +271,11 @@ def test_a_feature_that_the_tiles_have_and_the_reader_leaves_out_is_missing(init
     assert "Your reader gives no intensity" in message(
         run("scan", "--select", "missing-dimension"), "missing-dimension"
     )
+
+
+def test_a_raw_file_that_gives_several_clouds_is_read_while_any_is_missing(init, run):
+    edit(CHECKOUT / "src/datasets/base.py", "partition('__TILE')[0]", "partition('-')[0]")
+    edit(DATASET, '"town_b"]', '"town_b", "town_b-east"]')
+    edit(DATASET, "np.array(las.classification)", "np.array(las.user_data) + 2")
+    init()
+    assert "No label map covers 1 raw tile" in run("gate", "--scan-only").json["incomplete"][0]

@@ -71,8 +71,8 @@ class Dataset:
     """The lock that lists these files, where one does."""
     absent: tuple[Path, ...] = ()
     """The raw files that the lock lists and that SPT needs, but that do not exist."""
-    pending: frozenset[str] = frozenset()
-    """The ids of the clouds that the lock lists, and that do not exist."""
+    pending: frozenset[tuple[Path, str]] = frozenset()
+    """The raw file and the id of each cloud that the lock lists, and that does not exist."""
     has_old_clouds: bool = False
     """The clouds were made with other settings, so SPT will preprocess every tile again."""
     planned: "Dataset | None" = None

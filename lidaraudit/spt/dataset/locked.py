@@ -87,7 +87,9 @@ def locked_dataset(
         absent=tuple(
             root / name for name in wanted if name in absent and (name in pending or lock.behaviour.needs_raw_files)
         ),
-        pending=frozenset(each.id for split, each in listed if (split, each) not in made),
+        pending=frozenset(
+            (root / each.raw, each.id) for split, each in listed if each.raw and (split, each) not in made
+        ),
     )
     if unlisted := [name for name in _tiles_beside(root, lock) if _is_in(place, name)]:
         example = f"{len(unlisted):,}, such as {root / min(unlisted)}"

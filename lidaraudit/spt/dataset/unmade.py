@@ -17,9 +17,11 @@ def unmade_parts(dataset: Dataset, config: TrainingConfig | None) -> dict[Path, 
     tiling = tiling_in_use(stored, config)
     parts: dict[Path, set[int]] = defaultdict(set)
     if dataset.lock:
-        for tile in dataset.tiles:
-            parts[tile.path] |= {at for at, name in enumerate(subtile_ids(tile.id, tiling)) if name in dataset.pending}
-        return {path: numbers for path, numbers in parts.items() if numbers}
+        numbers = {suffix: at for at, suffix in enumerate(subtile_ids("", tiling))}
+        for path, name in dataset.pending:  # One raw file may give clouds of several names.
+            suffix = name.removeprefix(parse_cloud_id(name)[0])
+            parts[path].update([numbers[suffix]] if suffix in numbers else numbers.values())
+        return dict(parts)
     # A loose cloud counts whatever the tiling.
     whole = {(cloud.split, cloud.id) for cloud in stored}
     tiles = [tile for tile in dataset.tiles if tile.id not in dataset.unused]
